@@ -1,0 +1,3 @@
+from tinct_cli.main import main
+
+main()

@@ -1,0 +1,58 @@
+"""`tinct check`."""
+
+from collections import Counter
+from pathlib import Path
+
+from tinct_core.data.buckets import apply_crop
+from tinct_core.data.pictures import decode
+from tinct_core.errors import Refusal
+from tinct_core.jobfile import job_toml, load_job
+from tinct_core.plan import Access, Check, Plan, make_plan
+from tinct_core.settings import Settings
+
+LINES_SHOWN = 20
+
+
+def check_job(settings: Settings, job_file: Path, preview: Path | None, *, as_json: bool) -> None:
+    plan = make_plan(load_job(job_file), Access(settings, submitted=False))
+    check = plan.check()
+    if preview:
+        _write_previews(plan, check, preview)
+    print(check.model_dump_json(indent=2, exclude_unset=True) if as_json else _summary(plan, check))
+
+
+def _write_previews(plan: Plan, check: Check, folder: Path) -> None:
+    pictures = [*plan.manifest.pictures, *plan.manifest.class_pictures]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for index, (picture, image) in enumerate(zip(pictures, [*check.images, *check.class_images], strict=True)):
+            # Numbered, since two sources may hold the same name.
+            path = folder.resolve() / f"{index:04d}-{Path(picture.file).stem[:50]}.png"
+            apply_crop(decode(plan.paths[picture.sha256]), picture.crop()).save(path)
+            image.preview = str(path)
+    except OSError as error:
+        raise Refusal.of("--preview", f"{folder} cannot be written: {error.strerror}") from None
+
+
+def _summary(plan: Plan, check: Check) -> str:
+    buckets = Counter(f"{image.width}x{image.height}" for image in check.images)
+    lines = [
+        f"{plan.manifest.base.entry.title}, {plan.job.method.kind}: "
+        f"{check.steps} steps of {plan.job.train.batch_size} pictures.",
+        f"{len(check.images)} pictures: " + ", ".join(f"{count} at {size}" for size, count in buckets.most_common()),
+        *_some([f"{image.file}: {image.caption}" for image in check.images]),
+    ]
+    if plan.job.prior:
+        lines.append(f"{len(check.class_images)} class pictures given, {check.class_images_to_generate} to generate.")
+    if check.skipped:
+        lines += [
+            f"{len(check.skipped)} skipped:",
+            *_some([f"{each.file}: {each.reason}" for each in check.skipped]),
+        ]
+    lines += [f"Warning: {warning}" for warning in check.warnings]
+    return "\n".join([*lines, "", "With its defaults, the job is:", "", job_toml(plan.job)])
+
+
+def _some(lines: list[str]) -> list[str]:
+    rest = [f"... and {len(lines) - LINES_SHOWN} more; --json lists all"] if len(lines) > LINES_SHOWN else []
+    return [f"  {line}" for line in (*lines[:LINES_SHOWN], *rest)]

@@ -1,0 +1,46 @@
+"""The example job of `tinct up --demo`."""
+
+import logging
+from importlib.resources import files
+
+from tinct_core.datasets import Datasets
+from tinct_core.errors import Failure
+from tinct_core.job import DATASET_PREFIX
+from tinct_core.jobfile import parse_job
+from tinct_core.jobs import ENDED
+from tinct_core.processes import python_module, spawn, stop
+from tinct_core.queue import JobQueue
+
+log = logging.getLogger(__name__)
+
+NAME = "demo"
+PHOTO = "media_assets/images/cheetah1.jpg"  # Among Gradio's sample files.
+
+
+def queue_demo(queue: JobQueue) -> None:
+    """Does nothing if the demo is still under way from the last start."""
+    if any(run.state.name == NAME and run.state.status not in ENDED for run in queue.jobs.all()):
+        return
+    base = queue.settings.folder("models") / NAME
+    if not base.exists():
+        log.info("Making the demo's small base model. Its VAE is a download of 335 MB.")
+        builder = spawn(python_module("tinct_core.engine.demo_base", base))
+        try:
+            builder.wait()
+        finally:
+            stop(builder, grace=1)
+        if builder.returncode:
+            raise Failure("The demo's base model could not be made.")
+
+    with files("gradio").joinpath(PHOTO).open("rb") as photo:
+        dataset = Datasets(queue.settings).create([("cheetah.jpg", photo)], NAME)
+    job = {
+        "name": NAME,
+        "model": {"base": str(base)},
+        "data": [{"path": DATASET_PREFIX + dataset.id, "prompt": "a photo of a cheetah"}],
+        "method": {"kind": "full"},
+        "train": {"steps": 500, "learning_rate": 1e-3},
+        # The model never learns an empty prompt, so there is nothing to guide away from.
+        "samples": {"every": 50, "steps": 15, "guidance": 1.0},
+    }
+    queue.submit(parse_job(job))

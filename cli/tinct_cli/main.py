@@ -1,0 +1,106 @@
+"""The commands and their options. Each imports what it needs when it runs, so that `--help` is instant."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tinct_core.errors import Failure, Refusal
+from tinct_core.settings import Settings
+
+FAILED, REFUSED = 1, 2
+DEFAULT_PORT = 7860
+
+app = typer.Typer(
+    help="Fine-tune diffusion image models: photos in, a verified model out.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job file.")]
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")]
+Devices = Annotated[int | None, typer.Option(min=1, help="How many devices to use. Default: every GPU, or one CPU.")]
+
+
+@app.command()
+def up(
+    host: Host = "127.0.0.1",
+    port: Port = DEFAULT_PORT,
+    devices: Devices = None,
+    demo: Annotated[bool, typer.Option("--demo", help="Also queue the example job.")] = False,
+) -> None:
+    """Run the web app, a worker and a private Redis on this machine."""
+    from tinct_cli.up import run_everything
+
+    run_everything(Settings.from_environment(), host, port, devices, demo=demo)
+
+
+@app.command()
+def web(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
+    """Run the web app against TINCT_REDIS_URL."""
+    from tinct_cli.up import run_web
+
+    run_web(Settings.from_environment(), host, port)
+
+
+@app.command()
+def worker(devices: Devices = None) -> None:
+    """Train the jobs in TINCT_REDIS_URL's queue."""
+    from tinct_worker.worker import work
+
+    work(Settings.from_environment(), devices)
+
+
+@app.command()
+def check(
+    job_file: JobFile,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    preview: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each picture as the model sees it.")
+    ] = None,
+) -> None:
+    """Show what would be trained and how, without training."""
+    from tinct_cli.check import check_job
+
+    check_job(Settings.from_environment(), job_file, preview, as_json=as_json)
+
+
+@app.command()
+def train(
+    job_file: JobFile,
+    output: Annotated[Path, typer.Option(metavar="RUN", help="The run folder. If it holds this run, it resumes.")],
+) -> None:
+    """Train here, with no queue."""
+    from tinct_cli.train import train_job
+
+    train_job(Settings.from_environment(), job_file, output)
+
+
+@app.command()
+def submit(
+    job_file: JobFile,
+    server: Annotated[
+        str, typer.Option(metavar="URL", envvar="TINCT_SERVER", help="The server's address.")
+    ] = f"http://127.0.0.1:{DEFAULT_PORT}",
+    follow: Annotated[bool, typer.Option("--follow", help="Print the log until the job ends.")] = False,
+) -> None:
+    """Upload the job's local pictures and queue it."""
+    from tinct_cli.submit import submit_job
+
+    submit_job(Settings.from_environment(), job_file, server, follow=follow)
+
+
+def main() -> None:
+    for package in ("tinct_cli", "tinct_worker"):
+        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).addHandler(logging.StreamHandler())
+    try:
+        app(prog_name="tinct")
+    except (Refusal, Failure) as error:
+        print(error, file=sys.stderr)
+        sys.exit(REFUSED if isinstance(error, Refusal) else FAILED)

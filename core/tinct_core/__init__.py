@@ -1,0 +1,1 @@
+"""What the web app, the worker and the commands share. Only `engine` imports torch."""

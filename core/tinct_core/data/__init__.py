@@ -1,0 +1,1 @@
+"""Finding, decoding, captioning and bucketing users' pictures."""

@@ -1,0 +1,46 @@
+"""Unpacking users' zips and uploads, within limits and never outside the target folder."""
+
+import shutil
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from tinct_core.data.listing import MAX_FILES
+from tinct_core.errors import Refusal
+
+MAX_UNPACKED_BYTES = 50 * 2**30
+MAX_DEPTH = 32
+
+
+def store_file(field: str, name: str, content: IO[bytes], folder: Path) -> None:
+    relative = PurePosixPath(name.replace("\\", "/"))
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
+        raise Refusal.of(field, f"{name!r} is not a file name within the data set; rename it")
+    if len(relative.parts) > MAX_DEPTH or any(len(part.encode()) > 255 for part in relative.parts):
+        raise Refusal.of(field, f"{name!r} is too long a name; shorten it")
+    path = folder / relative
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            shutil.copyfileobj(content, file)
+    except (FileExistsError, NotADirectoryError):
+        raise Refusal.of(field, f"{name!r} occurs twice; rename one") from None
+
+
+def unpack(field: str, archive: Path | IO[bytes], folder: Path) -> None:
+    try:
+        with zipfile.ZipFile(archive) as zipped:
+            members = [member for member in zipped.infolist() if not member.filename.endswith(("/", "\\"))]
+            if len(members) > MAX_FILES:
+                raise Refusal.of(field, f"the zip holds more than {MAX_FILES:,} files; split it")
+            # zipfile reads no more than a member's stated size, so the sum can be trusted.
+            if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
+                raise Refusal.of(field, f"the zip unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB; split it")
+            for member in members:
+                if member.flag_bits & 1:
+                    raise Refusal.of(field, "the zip has a password; make one without")
+                with zipped.open(member) as content:
+                    store_file(field, member.filename, content, folder)
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError) as error:
+        raise Refusal.of(field, f"the zip cannot be unpacked ({error}); make it again") from None

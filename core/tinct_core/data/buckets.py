@@ -1,0 +1,60 @@
+"""The size at which a picture is trained, and the crop that gets it there."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+from PIL import Image, ImageOps
+
+MAX_ASPECT = 4
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+
+class Crop(NamedTuple):
+    """A picture is scaled to `scaled`, which just covers `bucket`, and cut at (`left`, `top`) after any flip."""
+
+    original: Size
+    scaled: Size
+    bucket: Size
+    left: int
+    top: int
+    flipped: bool
+
+
+@cache
+def buckets(resolution: int) -> tuple[Size, ...]:
+    """For each short side, the longest shape whose area is at most the square's."""
+    step = 64 if resolution >= 512 and resolution % 64 == 0 else 32
+    shapes = set()
+    for short in range(step, resolution + 1, step):
+        long = resolution**2 // short // step * step
+        if long <= MAX_ASPECT * short:
+            shapes |= {Size(short, long), Size(long, short)}
+    return tuple(sorted(shapes))
+
+
+def nearest_bucket(original: Size, resolution: int) -> Size:
+    aspect = original.width / original.height
+    return min(buckets(resolution), key=lambda bucket: abs(math.log(bucket.width / bucket.height / aspect)))
+
+
+def centre_crop(original: Size, bucket: Size, *, flipped: bool = False) -> Crop:
+    scale = max(bucket.width / original.width, bucket.height / original.height)
+    scaled = Size(round(original.width * scale), round(original.height * scale))
+    spare = scaled.width - bucket.width
+    left = spare - spare // 2 if flipped else spare // 2
+    return Crop(original, scaled, bucket, left, (scaled.height - bucket.height) // 2, flipped)
+
+
+def apply_crop(image: Image.Image, crop: Crop) -> Image.Image:
+    if crop.flipped:
+        image = ImageOps.mirror(image)
+    # Only the kept region is resampled: scaled whole, a thin strip would take gigabytes.
+    x, y = image.width / crop.scaled.width, image.height / crop.scaled.height
+    right, bottom = (crop.left + crop.bucket.width) * x, (crop.top + crop.bucket.height) * y
+    box = (crop.left * x, crop.top * y, min(right, image.width), min(bottom, image.height))
+    return image.resize(crop.bucket, Image.Resampling.LANCZOS, box)

@@ -1,0 +1,120 @@
+"""The two things that a run exports: one adapter file, or a whole diffusers folder."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from tinct_core.engine.checkpoint import Checkpoint
+from tinct_core.engine.export.metadata import adapter_metadata
+from tinct_core.engine.families.base import Family
+from tinct_core.engine.hardware import DTYPES, Device
+from tinct_core.engine.loading import ModelFiles
+from tinct_core.engine.methods import lora_layers, trains_base
+from tinct_core.engine.trainee import Trainee, assemble
+from tinct_core.runs import Run
+
+
+@dataclass
+class Format(ABC):
+    run: Run
+    model: ModelFiles
+    device: Device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.run.job.output.dtype]
+
+    def predicting_parts(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        entry = self.model.base.entry
+        return dict.fromkeys([entry.denoiser, *entry.text_encoders], dtype)
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Its name in `output/`."""
+
+    @abstractmethod
+    def write(self, checkpoint: Checkpoint, path: Path) -> None: ...
+
+    @abstractmethod
+    def load_with_stock_loader(self, path: Path, dtype: torch.dtype) -> Family: ...
+
+    @abstractmethod
+    def stored_parameters(self, trainee: Trainee) -> Iterable[nn.Parameter]:
+        """Those that the export holds, and so rounds to `output.dtype`."""
+
+    def required_keys(self, trainee: Trainee) -> set[str] | None:
+        """The tensor names that other programs need, where loading with diffusers does not prove them."""
+        return None
+
+
+class AdapterFile(Format):
+    @property
+    def name(self) -> str:
+        return f"{self.run.job.name}.safetensors"
+
+    def write(self, checkpoint: Checkpoint, path: Path) -> None:
+        trainee = assemble(self.run.job, self.model, self.predicting_parts(self.device.dtype), self.device)
+        trainee.load_weights(checkpoint.weights())
+        path.write_bytes(_serialise(self._tensors(trainee), adapter_metadata(self.run)))
+
+    def _tensors(self, trainee: Trainee) -> dict[str, Tensor]:
+        tensors = {}
+        for name, layer in lora_layers(trainee):
+            key = trainee.family.adapter_key(*name.split(".", 1))
+            tensors[f"{key}.lora_down.weight"] = layer.lora_A.default.weight.detach().to(self.dtype)
+            tensors[f"{key}.lora_up.weight"] = layer.lora_B.default.weight.detach().to(self.dtype)
+            tensors[f"{key}.alpha"] = torch.tensor(self.run.job.method.alpha, dtype=torch.float32)
+        return tensors
+
+    def load_with_stock_loader(self, path: Path, dtype: torch.dtype) -> Family:
+        family = self.model.load(self.predicting_parts(dtype))
+        family.pipeline.load_lora_weights(path.parent, weight_name=path.name, use_safetensors=True)
+        return family
+
+    def stored_parameters(self, trainee: Trainee) -> Iterable[nn.Parameter]:
+        return trainee.trainable().values()
+
+    def required_keys(self, trainee: Trainee) -> set[str]:
+        return set(self._tensors(trainee))
+
+
+class ModelFolder(Format):
+    @property
+    def name(self) -> str:
+        return "model"
+
+    def write(self, checkpoint: Checkpoint, path: Path) -> None:
+        dtypes = self.predicting_parts(self.dtype) | {"vae": torch.float32}
+        trainee = assemble(self.run.job, self.model, dtypes, self.device)
+        trainee.load_weights(checkpoint.weights())
+        trainee.family.pipeline.save_pretrained(path)
+        for file in (path / "model_index.json", *path.glob("*/*config.json")):
+            # These would show the server's folders.
+            config = {key: value for key, value in json.loads(file.read_bytes()).items() if "name_or_path" not in key}
+            file.write_text(json.dumps(config, indent=2) + "\n")
+
+    def load_with_stock_loader(self, path: Path, dtype: torch.dtype) -> Family:
+        return self.model.saved_at(path).load(self.predicting_parts(dtype) | {"vae": torch.float32})
+
+    def stored_parameters(self, trainee: Trainee) -> Iterable[nn.Parameter]:
+        return trainee.parameters()
+
+
+def format_for(run: Run, model: ModelFiles, device: Device) -> Format:
+    return (ModelFolder if trains_base(run.job) else AdapterFile)(run, model, device)
+
+
+def _serialise(tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    """safetensors writes metadata in a random order. Here the same weights always give the same file."""
+    plain = save(tensors)
+    end = 8 + int.from_bytes(plain[:8], "little")
+    header = json.dumps({"__metadata__": metadata, **json.loads(plain[8:end])}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + plain[end:]

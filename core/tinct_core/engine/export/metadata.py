@@ -1,0 +1,38 @@
+"""The metadata by which A1111, ComfyUI's add-ons and model managers know an adapter."""
+
+import json
+from collections import Counter
+
+from tinct_core.runs import Run
+
+TAGS_KEPT = 1000
+
+
+def adapter_metadata(run: Run) -> dict[str, str]:
+    job, base = run.job, run.manifest.base
+    velocity = base.prediction == "v_prediction"
+    tags = Counter(tag.strip() for each in run.manifest.pictures for tag in each.caption.split(",") if tag.strip())
+    fields = {
+        "format": "pt",
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": f"{base.entry.modelspec[velocity]}/lora",
+        "modelspec.implementation": "https://github.com/Stability-AI/generative-models",
+        "modelspec.title": job.name,
+        "modelspec.resolution": f"{job.train.resolution}x{job.train.resolution}",
+        "modelspec.prediction_type": "v" if velocity else "epsilon",
+        "ss_base_model_version": base.entry.kohya_version[velocity],
+        "ss_v2": base.entry.kohya_version[velocity].startswith("sd_v2"),
+        "ss_sd_model_name": base.source.label,
+        "ss_output_name": job.name,
+        "ss_network_module": "networks.lora",
+        "ss_network_dim": job.method.rank,
+        "ss_network_alpha": job.method.alpha,
+        "ss_clip_skip": job.model.clip_skip,
+        "ss_resolution": (job.train.resolution, job.train.resolution),
+        "ss_steps": run.steps,
+        "ss_learning_rate": job.train.learning_rate,
+        "ss_seed": job.seed,
+        "ss_num_train_images": run.manifest.epoch_size,
+        "ss_tag_frequency": json.dumps({"data": dict(tags.most_common(TAGS_KEPT))}),
+    }
+    return {key: str(value) for key, value in fields.items()}

@@ -1,0 +1,110 @@
+"""The device, the precision and the use of memory: all that decides how fast, and nothing of what is learned."""
+
+import gc
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+import torch
+
+from tinct_core.errors import Refusal
+from tinct_core.gpus import Gpu, visible_gpus
+from tinct_core.job import Hardware, Job, Precision
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# A CPU cannot report that its memory ran out, so a forward pass there gets a fixed number of pixels.
+CPU_PIXELS = 512 * 512
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    name: str
+    precision: Precision
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.place.type, self.dtype, enabled=self.precision != "fp32")
+
+    def synchronize(self) -> None:
+        if self.place.type == "cuda":
+            torch.cuda.synchronize(self.place)
+
+
+def choose_device(hardware: Hardware) -> Device:
+    if not _cuda_works():
+        if gpus := visible_gpus():
+            raise Refusal.of("GPU", _advice(gpus[0]))
+        return Device(torch.device("cpu"), "CPU", "fp32" if hardware.precision == "auto" else hardware.precision)
+
+    name, has_bf16 = torch.cuda.get_device_name(), torch.cuda.is_bf16_supported(including_emulation=False)
+    if hardware.precision == "bf16" and not has_bf16:
+        raise Refusal.of("hardware.precision", f"the {name} has no bf16; use fp16 or auto")
+    best: Precision = "bf16" if has_bf16 else "fp16"
+    return Device(torch.device("cuda"), name, best if hardware.precision == "auto" else hardware.precision)
+
+
+def _cuda_works() -> bool:
+    if not torch.cuda.is_available():
+        return False
+    try:
+        # A build without code for this GPU says that CUDA is available, and fails at the first kernel.
+        return bool(torch.ones(1, device="cuda").add(1).item())
+    except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise Refusal.of("GPU", "its memory is full; stop the other programs that use it") from None
+        return False
+
+
+def _advice(gpu: Gpu) -> str:
+    major, minor = gpu.capability
+    version = torch.__version__.partition("+")[0]
+    # torch's CUDA 13 build serves Turing and later; its CUDA 12.6 build, Maxwell to Hopper.
+    if gpu.capability >= (7, 5) and gpu.driver_cuda >= 13000:
+        way_out = f"Install its CUDA 13 build: uv pip install --reinstall --torch-backend cu130 torch=={version}"
+    elif gpu.capability < (10, 0) and gpu.driver_cuda >= 12000:
+        way_out = f"Install its CUDA 12.6 build: uv pip install --reinstall --torch-backend cu126 torch=={version}"
+    else:
+        way_out = "Update the NVIDIA driver to release 580 or later"
+    return (
+        f"torch {torch.__version__} cannot drive the {gpu.name} (compute capability {major}.{minor}, driver for "
+        f"CUDA {gpu.driver_cuda // 1000}.{gpu.driver_cuda % 1000 // 10}). {way_out}, then start Tinct with "
+        '`uv run --no-sync`. To train on the CPU, set CUDA_VISIBLE_DEVICES="".'
+    )
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    asked: Hardware
+    micro_batch: int
+    gradient_checkpointing: bool
+
+    @classmethod
+    def first(cls, job: Job, device: Device) -> "MemoryPlan":
+        """The fastest plan that the job allows."""
+        asked = job.hardware
+        examples = job.train.batch_size * (2 if job.prior else 1)
+        fits = CPU_PIXELS // job.train.resolution**2 if device.place.type == "cpu" else examples
+        return cls(
+            asked,
+            min(examples, max(1, fits) if asked.micro_batch == "auto" else asked.micro_batch),
+            fits == 0 if asked.gradient_checkpointing == "auto" else asked.gradient_checkpointing,
+        )
+
+    def smaller(self) -> "MemoryPlan | None":
+        if self.asked.micro_batch == "auto" and self.micro_batch > 1:
+            return replace(self, micro_batch=(self.micro_batch + 1) // 2)
+        if self.asked.gradient_checkpointing == "auto" and not self.gradient_checkpointing:
+            return replace(self, gradient_checkpointing=True)
+        return None
+
+    def __str__(self) -> str:
+        checkpointing = " and gradient checkpointing" if self.gradient_checkpointing else ""
+        return f"a micro-batch of {self.micro_batch}{checkpointing}"

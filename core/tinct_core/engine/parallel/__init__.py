@@ -1,0 +1,1 @@
+"""How a trainee's gradients are gathered and applied: one file for each strategy."""

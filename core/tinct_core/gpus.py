@@ -1,0 +1,56 @@
+"""The NVIDIA GPUs of this machine, as the driver reports them, without torch."""
+
+import os
+from dataclasses import dataclass
+
+import pynvml
+
+from tinct_core.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    capability: tuple[int, int]
+    driver_cuda: int
+    """The newest CUDA that the driver runs: 12060 is 12.6."""
+
+
+def visible_gpus() -> list[Gpu]:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves, in its order."""
+    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if selection is not None and selection.strip() in ("", "-1"):
+        return []
+    installed = _installed()
+    if selection is None:
+        return installed
+    chosen = []
+    for name in (name.strip() for name in selection.split(",") if name.strip()):
+        matches = [gpu for index, gpu in enumerate(installed) if name == str(index) or gpu.uuid.startswith(name)]
+        if installed and len(matches) != 1:
+            raise Refusal.of("CUDA_VISIBLE_DEVICES", f"{name} is not one GPU's number or UUID; see nvidia-smi -L")
+        chosen += matches
+    return chosen
+
+
+def _installed() -> list[Gpu]:
+    try:
+        pynvml.nvmlInit()
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+        return []
+    except pynvml.NVMLError as error:
+        way_out = 'Reboot if it was just updated, or set CUDA_VISIBLE_DEVICES="" to train on the CPU'
+        raise Refusal.of("GPU", f"the NVIDIA driver does not answer ({error}). {way_out}") from None
+    try:
+        return [
+            Gpu(
+                uuid=pynvml.nvmlDeviceGetUUID(handle),
+                name=pynvml.nvmlDeviceGetName(handle),
+                capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
+                driver_cuda=pynvml.nvmlSystemGetCudaDriverVersion(),
+            )
+            for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        ]
+    finally:
+        pynvml.nvmlShutdown()

@@ -1,0 +1,177 @@
+"""The job: every option, declared once. The job file, the REST schema, the form and the reference come from here."""
+
+import unicodedata
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from tinct_core.options import Only, Recipe, Section, from_catalog
+
+MAX_CAPTION_LENGTH = 10_000
+DATASET_PREFIX = "dataset:"
+
+Precision = Literal["fp32", "bf16", "fp16"]
+Rate = Annotated[float, Field(ge=0, le=100)]
+
+
+def _single_line(text: str) -> str:
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise ValueError("must not hold line breaks or control characters")
+    return text
+
+
+def _words(text: str) -> str:
+    if not text.split():
+        raise ValueError("must not be blank")
+    return " ".join(text.split())
+
+
+Location = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_single_line)]
+Prompt = Annotated[str, Field(max_length=MAX_CAPTION_LENGTH), AfterValidator(_words)]
+
+
+class Model(Section):
+    base: Location
+    """The model to start from: a Hub id or a diffusers folder."""
+    vae: Location | None = None
+    """A VAE to use in place of the base's: a Hub id or a diffusers folder."""
+    clip_skip: Annotated[int, Only("family", ("sd15", "sd2"))] = Field(default=1, ge=1, le=32)
+    """Which text encoder layer is read, counted from the end as in kohya_ss and A1111: 1 is the last."""
+    quantize: Literal["auto", "none"] = "auto"
+    """How the frozen base is stored. `auto` is `none`."""
+
+
+class Data(Section):
+    path: Location
+    """A folder of pictures, a .zip, or `dataset:ID` for an upload."""
+    prompt: Prompt | None = None
+    """The caption of pictures that have none of their own, such as `a photo of sks dog`."""
+    repeats: int = Field(default=1, ge=1, le=10_000)
+    """How often each picture is seen in one epoch."""
+    flip: bool = False
+    """Mirror each picture half of the time."""
+
+
+class Prior(Section):
+    prompt: Prompt
+    """The subject's class, such as `a photo of a dog`."""
+    path: Location | None = None
+    """Class pictures: a folder, a .zip or `dataset:ID`. All are used, and nothing is written there."""
+    images: int = Field(default=200, ge=1, le=100_000)
+    """How many class pictures there must be. The base draws those that `path` lacks."""
+    weight: float = Field(default=1.0, gt=0, le=100)
+    """The weight of the class pictures' loss beside the subject's."""
+
+
+LORA = Only("method.kind", ("lora",))
+
+
+class Method(Section):
+    kind: Literal["lora", "full"] = "lora"
+    """Train a small adapter, or all of the model's weights."""
+    rank: Annotated[int, LORA] = Field(default=16, ge=1, le=1024)
+    """The adapter's rank."""
+    alpha: Annotated[float, LORA] = from_catalog(gt=0, le=4096)
+    """The adapter's output is scaled by alpha / rank. Default: the rank."""
+    targets: Annotated[Literal["attention", "all-linear"], LORA] = "all-linear"
+    """The adapted layers: the attention projections, or those and the feed-forward layers."""
+    text_encoder: bool = False
+    """Train the text encoders too."""
+
+
+class Train(Section):
+    steps: int | None = Field(default=None, ge=1, le=10_000_000)
+    """The number of updates. Default: about 100 views of each picture, between 500 and 2,000 steps."""
+    epochs: int | None = Field(default=None, ge=1, le=1_000_000)
+    """The number of passes over the data, in place of `steps`."""
+    batch_size: int = Field(default=4, ge=1, le=4096)
+    """Pictures in one update, not counting class pictures."""
+    resolution: int = from_catalog(ge=64, le=4096, multiple_of=32)
+    """The side of a square picture; other shapes get about the same area. Default: the base's own."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """The optimizer. `sgd` has no momentum."""
+    learning_rate: float = from_catalog(gt=0, le=100)
+    """The denoiser's peak learning rate. Default: by optimizer and method."""
+    text_encoder_learning_rate: Annotated[Rate | list[Rate], Only("method.text_encoder", (True,))] = from_catalog()
+    """The text encoders' rate, or a list with one for each; 0 leaves one frozen. Default: `learning_rate`."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up. `linear` and `cosine` reach zero after the last step."""
+    warmup_steps: int = Field(default=0, ge=0, le=10_000_000)
+    """Steps over which the rate rises to its peak."""
+    weight_decay: float = Field(default=0.01, ge=0, le=1)
+    """The optimizer's weight decay."""
+    min_snr_gamma: float = Field(default=0, ge=0, le=100)
+    """Min-SNR loss weighting; 5 is usual, and 0 is off."""
+    noise_offset: float = Field(default=0, ge=0, le=1)
+    """The strength of noise that is the same across each latent channel; 0 is off."""
+    max_grad_norm: float = Field(default=1.0, ge=0)
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+    checkpoint_every: Annotated[int, Recipe(False)] = Field(default=200, ge=1, le=10_000_000)
+    """Steps between checkpoints. The last step always gets one."""
+    keep_checkpoints: Annotated[int, Recipe(False)] = Field(default=3, ge=1, le=10_000)
+    """How many of the newest checkpoints are kept."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give steps or epochs, not both")
+        return self
+
+
+class Samples(Section):
+    prompts: list[Prompt] = from_catalog(max_length=64)
+    """What the previews show; `[]` turns them off. Default: the first picture's caption."""
+    every: int = Field(default=200, ge=1, le=10_000_000)
+    """Steps between previews. They are also drawn before the first step and after the last."""
+    steps: int = Field(default=25, ge=1, le=500)
+    """Denoising steps for one preview."""
+    guidance: float = from_catalog(ge=0, le=50)
+    """The guidance scale. Default: the family's own."""
+
+
+class Output(Section):
+    dtype: Precision = "fp16"
+    """The number format of the exported weights."""
+
+
+class Hardware(Section):
+    devices: Literal[1] = 1
+    """Devices on each machine."""
+    machines: Literal[1] = 1
+    """Machines."""
+    strategy: Literal["auto"] = "auto"
+    """How the work is spread over the devices."""
+    offload: Literal[False] = False
+    """Keep the optimizer's state in host memory."""
+    precision: Literal["auto", Precision] = "auto"
+    """The format of the arithmetic. `auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
+    micro_batch: Literal["auto"] | Annotated[int, Field(ge=1, le=8192)] = "auto"
+    """Pictures in one forward pass. `auto` is halved whenever the GPU's memory runs out."""
+    gradient_checkpointing: Literal["auto"] | bool = "auto"
+    """Recompute activations to save memory. `auto` turns it on when a single picture does not fit."""
+    compile: Literal["auto", False] = "auto"
+    """Compile the model. `auto` is false."""
+
+
+class Job(Section):
+    name: Annotated[str, AfterValidator(_single_line), Recipe(False)] = Field(default="model", min_length=1)
+    """The name of the job and of the exported file."""
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    """Decides the order of pictures, the noise, and an adapter's first weights."""
+    model: Model
+    data: list[Data] = Field(min_length=1, max_length=1000)
+    prior: Prior | None = None
+    method: Method = Field(default_factory=Method)
+    train: Train = Field(default_factory=Train)
+    samples: Annotated[Samples, Recipe(False)] = Field(default_factory=Samples)
+    output: Annotated[Output, Recipe(False)] = Field(default_factory=Output)
+    hardware: Annotated[Hardware, Recipe(False)] = Field(default_factory=Hardware)
+
+    @field_validator("name")
+    @classmethod
+    def _usable_as_file_name(cls, name: str) -> str:
+        if "/" in name or "\\" in name or name.startswith(".") or not name.strip():
+            raise ValueError("becomes a file name, so it cannot be blank, start with a dot or hold a slash")
+        if len(name.encode()) > 200:
+            raise ValueError("becomes a file name, so it must be at most 200 bytes long")
+        return name

@@ -1,0 +1,67 @@
+"""Jobs as TOML files and as plain dictionaries."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from tinct_core.errors import Refusal
+from tinct_core.files import read_text
+from tinct_core.job import DATASET_PREFIX, Job
+from tinct_core.options import explain
+
+MAX_FILE_BYTES = 2**20
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def parse_job(fields: dict[str, Any], *, typed_by_hand: bool = False) -> Job:
+    """`typed_by_hand` takes numbers as the text that a form gives."""
+    try:
+        return Job.model_validate(fields, strict=not typed_by_hand)
+    except ValidationError as error:
+        raise Refusal(*explain(error.errors(), Job)) from None
+
+
+def job_fields(job: Job) -> dict[str, Any]:
+    """The options that were given or settled, and no others."""
+    return job.model_dump(exclude_unset=True, exclude_none=True)
+
+
+def job_toml(job: Job) -> str:
+    return tomli_w.dumps(job_fields(job))
+
+
+def load_job(path: Path) -> Job:
+    """Reads a user's job file. Every local path in the result is absolute."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise Refusal.of(str(path), "is larger than 1 MiB, so it is not a job file")
+        job = parse_job(tomllib.loads(read_text(path)))
+    except OSError as error:
+        raise Refusal.of(str(path), f"cannot be read: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, UnicodeError) as error:
+        raise Refusal.of(str(path), f"is not valid TOML: {error}") from None
+
+    folder = path.absolute().parent
+    job.model.base = _model_location(job.model.base, folder)
+    if job.model.vae:
+        job.model.vae = _model_location(job.model.vae, folder)
+    for source in (*job.data, job.prior):
+        if source and source.path and not source.path.startswith(DATASET_PREFIX):
+            source.path = _absolute(source.path, folder)
+    return job
+
+
+def _absolute(location: str, folder: Path) -> str:
+    try:
+        return str((folder / Path(location).expanduser()).resolve())
+    except RuntimeError as error:  # An unknown ~user, or a loop of links.
+        raise Refusal.of(location, str(error)) from None
+
+
+def _model_location(location: str, folder: Path) -> str:
+    is_hub_id = HUB_ID.fullmatch(location) and not (folder / location).exists()
+    return location if is_hub_id else _absolute(location, folder)

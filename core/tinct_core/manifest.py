@@ -1,0 +1,32 @@
+"""What was found when a job was accepted. Training reads this, never the user's folders."""
+
+import math
+
+from pydantic import BaseModel
+
+from tinct_core.data.scan import Picture
+from tinct_core.job import Job
+from tinct_core.models import Base
+
+
+class Skipped(BaseModel):
+    file: str
+    reason: str
+
+
+class Manifest(BaseModel):
+    format: int = 1
+    base: Base
+    pictures: list[Picture]
+    class_pictures: list[Picture]
+    skipped: list[Skipped]
+
+    @property
+    def epoch_size(self) -> int:
+        return sum(picture.repeats for picture in self.pictures)
+
+    def steps(self, job: Job) -> int:
+        return job.train.steps or math.ceil((job.train.epochs or 1) * self.epoch_size / job.train.batch_size)
+
+    def class_pictures_to_draw(self, job: Job) -> int:
+        return max(0, job.prior.images - len(self.class_pictures)) if job.prior else 0

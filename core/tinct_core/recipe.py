@@ -1,0 +1,104 @@
+"""Settling a job's defaults, and telling whether two jobs are the same recipe."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from tinct_core import catalog
+from tinct_core.errors import Problem, refuse_if_any
+from tinct_core.job import Job
+from tinct_core.jobfile import parse_job
+from tinct_core.manifest import Manifest
+from tinct_core.models import Base
+from tinct_core.options import Only, Recipe, Section
+
+
+def _options(section: Section, prefix: str = "") -> Iterator[tuple[str, Section, str, FieldInfo]]:
+    """Each option and table: its dotted name, the table that holds it, its key there and its declaration."""
+    for key, field in type(section).model_fields.items():
+        yield prefix + key, section, key, field
+        value = getattr(section, key)
+        if isinstance(value, Section):
+            yield from _options(value, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            for index, item in enumerate(value):
+                if isinstance(item, Section):
+                    yield from _options(item, f"{prefix}{key}[{index}].")
+
+
+def _unmet(job: Job, base: Base) -> Iterator[tuple[str, Section, str, Only]]:
+    facts = {name: getattr(section, key) for name, section, key, _ in _options(job)} | {"family": base.family}
+    for name, section, key, field in _options(job):
+        for only in field.metadata:
+            if isinstance(only, Only) and facts[only.fact] not in only.values:
+                yield name, section, key, only
+
+
+def check_options(job: Job, base: Base) -> None:
+    """Refuses options that do not fit each other or the base."""
+    problems = [
+        Problem(name, f"applies only where {only}; remove it")
+        for name, section, key, only in _unmet(job, base)
+        if key in section.model_fields_set
+    ]
+    if job.model.clip_skip > base.text_layers:
+        problems.append(Problem("model.clip_skip", f"the text encoder has only {base.text_layers} layers"))
+    rates, encoders = job.train.text_encoder_learning_rate, len(base.entry.text_encoders)
+    if isinstance(rates, list) and len(rates) != encoders:
+        cause = f"{base.entry.title} has {encoders} text encoder(s); give one rate, or one for each"
+        problems.append(Problem("train.text_encoder_learning_rate", cause))
+    elif rates in (0, [0] * encoders):
+        cause = "is zero, so no encoder would train; raise it, or remove it and method.text_encoder"
+        problems.append(Problem("train.text_encoder_learning_rate", cause))
+    refuse_if_any(problems)
+
+
+def settle(request: Job, manifest: Manifest) -> Job:
+    """The job with every default that applies filled in, and no option that does not apply."""
+    check_options(request, manifest.base)
+    job = request.model_copy(deep=True)
+
+    def default(section: Section, key: str, value: object) -> None:
+        if getattr(section, key) is None:
+            setattr(section, key, value)
+
+    job.model.quantize = "none"
+    default(job.method, "alpha", float(job.method.rank))
+    default(job.train, "resolution", manifest.base.resolution)
+    default(job.train, "learning_rate", catalog.default_learning_rate(job.train.optimizer, job.method))
+    default(job.train, "text_encoder_learning_rate", job.train.learning_rate)
+    default(job.samples, "prompts", [manifest.pictures[0].caption])
+    default(job.samples, "guidance", manifest.base.entry.guidance)
+    if job.train.epochs is None:
+        default(job.train, "steps", catalog.default_steps(len(manifest.pictures), job.train.batch_size))
+
+    fields = job.model_dump(exclude_none=True)
+    for name, _, key, _ in _unmet(job, manifest.base):
+        del fields[name.partition(".")[0]][key]
+    return parse_job(fields)
+
+
+def learning_rates(job: Job, base: Base) -> dict[str, float]:
+    """The peak rate of each part of the model that trains."""
+    rates = {base.entry.denoiser: job.train.learning_rate}
+    if job.method.text_encoder:
+        given, encoders = job.train.text_encoder_learning_rate, base.entry.text_encoders
+        rates |= zip(encoders, given if isinstance(given, list) else [given] * len(encoders), strict=True)
+    return {part: rate for part, rate in rates.items() if rate}
+
+
+def _recipe(job: Job) -> dict[str, Any]:
+    free = {name for name, _, _, field in _options(job) if Recipe(False) in field.metadata}
+    return {
+        name: getattr(section, key)
+        for name, section, key, _ in _options(job)
+        if not (free & {name, name.partition(".")[0]} or name == "data" or isinstance(getattr(section, key), Section))
+    }
+
+
+def changes(old: Job, new: Job) -> dict[str, tuple[Any, Any]]:
+    """The options that decide what is learned and differ between two settled jobs."""
+    before, after = _recipe(old), _recipe(new)
+    pairs = {name: (before.get(name), after.get(name)) for name in before | after}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

@@ -1,0 +1,59 @@
+"""Opening the run folder that `tinct train` was given: a new one, or one to continue."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tinct_core.errors import Problem, Refusal, refuse_if_any
+from tinct_core.job import Job
+from tinct_core.plan import Access, make_plan
+from tinct_core.recipe import changes, settle
+from tinct_core.runs import ARTIFACTS, Run
+
+LENGTH = ("train.steps", "train.epochs")
+
+
+@contextmanager
+def open_run(request: Job, path: Path, access: Access) -> Iterator[tuple[Run, list[str]]]:
+    """Yields the run, locked and ready to train, and warnings for the user."""
+    run = Run(path)
+    if not run.lock_file.exists() and not run.manifest_file.exists():
+        for name in (*ARTIFACTS, run.pictures.name):
+            if (path / name).exists():
+                raise Refusal.of("--output", f"{path} is not a run, and its {name} would be lost; choose a new folder")
+    plan = None if run.manifest_file.exists() else make_plan(request, access)
+
+    with ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(run.lock())
+            # Asked again under the lock, in case another command created the run meanwhile.
+            if plan and not run.manifest_file.exists():
+                run.freeze(plan)
+            else:
+                run.save_job(_continuation(request, run, access))
+        except BlockingIOError:
+            raise Refusal.of("--output", f"another process is training {path}; stop it first") from None
+        except OSError as error:
+            raise Refusal.of("--output", f"{path} cannot be written: {error.strerror}") from None
+        yield run, plan.warnings if plan else []
+
+
+def _continuation(request: Job, run: Run, access: Access) -> Job:
+    job = settle(request, run.manifest)
+    changed = {name: values for name, values in changes(run.job, job).items() if name not in LENGTH}
+    moved = [name for name in changed if name.endswith(".path")]
+    if moved and len(moved) == len(changed):
+        found, frozen = make_plan(request, access).manifest, run.manifest
+        if (found.pictures, found.class_pictures) == (frozen.pictures, frozen.class_pictures):
+            changed = {}
+
+    way_out = f"To continue, restore it or train {run.job_file}; to start over, choose another --output"
+    problems = [
+        Problem(name, f"was {old!r} in this run, now {new!r}. {way_out}") for name, (old, new) in changed.items()
+    ]
+    if (steps := run.manifest.steps(job)) < run.steps:
+        field = "train.epochs" if job.train.epochs else "train.steps"
+        problems.append(Problem(field, f"would shorten the run from {run.steps} steps to {steps}. {way_out}"))
+    refuse_if_any(problems)
+    return job

@@ -1,0 +1,138 @@
+"""The run folder: the whole truth about one training run."""
+
+import json
+import shutil
+import tomllib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from tinct_core.data.scan import Picture
+from tinct_core.errors import Refusal
+from tinct_core.files import atomic_file, locked, sha256, write_text
+from tinct_core.job import Job
+from tinct_core.jobfile import job_toml, parse_job
+from tinct_core.manifest import Manifest
+from tinct_core.plan import Plan
+
+Record = TypeVar("Record", bound=BaseModel)
+
+# What users may list and download. The rest of the folder is Tinct's own.
+ARTIFACTS = ("job.toml", "train.log", "metrics.jsonl", "report.json", "samples", "checkpoints", "output")
+
+
+class Progress(BaseModel):
+    stage: str = "waiting"
+    step: int = 0
+    seconds_left: float | None = None
+
+
+class Verification(BaseModel):
+    problems: list[str]
+    error: float | None = None
+    """How far the exported file's prediction is from the trained weights', as a share of `effect`."""
+    effect: float | None = None
+    """How far training moved the prediction, as a share of the prediction."""
+    rounding: float | None = None
+    """How far `output.dtype` moved the prediction, as a share of `effect`."""
+
+
+class Report(BaseModel):
+    strategy: str | None = None
+    world_size: int | None = None
+    precision: str | None = None
+    device: str | None = None
+    micro_batch: int | None = None
+    gradient_checkpointing: bool | None = None
+    verified: bool = False
+    verification: Verification | None = None
+    failed_previews: list[int] = []
+    likeness: list[dict[str, float]] = []
+    error: str | None = None
+
+
+class Artifact(BaseModel):
+    path: str
+    size: int
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job_file = path / "job.toml"
+        self.manifest_file = path / "manifest.json"
+        self.log_file = path / "train.log"
+        self.metrics_file = path / "metrics.jsonl"
+        self.lock_file = path / ".tinct.lock"
+        self.pictures = path / "pictures"
+        self.samples = path / "samples"
+        self.checkpoints = path / "checkpoints"
+        self.output = path / "output"
+        self.scratch = path / ".scratch"
+
+    def lock(self) -> AbstractContextManager[int]:
+        """Held by whoever trains the run. Raises BlockingIOError while another does."""
+        return locked(self.lock_file, wait=False)
+
+    def freeze(self, plan: Plan) -> None:
+        """Copies the pictures in, so that no later edit reaches the run. The manifest, written last, completes it."""
+        for digest, source in plan.paths.items():
+            with atomic_file(self.pictures / digest) as copy:
+                shutil.copyfile(source, copy)
+                if sha256(copy) != digest:
+                    raise Refusal.of(source.name, "changed while it was being read; try again")
+        self.save_job(plan.job)
+        write_text(self.manifest_file, plan.manifest.model_dump_json())
+
+    @cached_property
+    def job(self) -> Job:
+        return parse_job(tomllib.loads(self.job_file.read_text(encoding="utf-8")))
+
+    def save_job(self, job: Job) -> None:
+        write_text(self.job_file, job_toml(job))
+        self.job = job
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return Manifest.model_validate_json(self.manifest_file.read_bytes())
+
+    @property
+    def steps(self) -> int:
+        return self.manifest.steps(self.job)
+
+    def picture_file(self, picture: Picture) -> Path:
+        return self.pictures / picture.sha256
+
+    def read(self, kind: type[Record]) -> Record:
+        """The run's record of that kind: a Report is in report.json. One not yet written has its defaults."""
+        try:
+            return kind.model_validate_json(self.record_file(kind).read_bytes())
+        except FileNotFoundError:
+            return kind()
+
+    def write(self, record: BaseModel) -> None:
+        write_text(self.record_file(type(record)), record.model_dump_json(indent=2))
+
+    def record_file(self, kind: type[BaseModel]) -> Path:
+        return self.path / f"{kind.__name__.lower()}.json"
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        if self.metrics_file.exists():
+            with self.metrics_file.open("rb") as lines:
+                # The last line may be half written.
+                yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+
+    def artifacts(self, under: tuple[str, ...] = ARTIFACTS) -> list[Artifact]:
+        found = []
+        for name in under:
+            for path in sorted([self.path / name, *(self.path / name).rglob("*")]):
+                try:
+                    if path.is_file() and not path.name.startswith("."):
+                        found.append(Artifact(path=path.relative_to(self.path).as_posix(), size=path.stat().st_size))
+                except FileNotFoundError:
+                    continue  # A checkpoint that was pruned meanwhile.
+        return found

@@ -1,0 +1,32 @@
+"""What the routes are handed."""
+
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from tinct_core.datasets import Datasets
+from tinct_core.jobs import SubmittedRun
+from tinct_core.queue import JobQueue
+
+PREFIX = "/api/v1"
+
+
+def _queue(request: Request) -> JobQueue:
+    queue: JobQueue = request.app.state.queue
+    return queue
+
+
+def _datasets(request: Request) -> Datasets:
+    datasets: Datasets = request.app.state.datasets
+    return datasets
+
+
+TheQueue = Annotated[JobQueue, Depends(_queue)]
+TheDatasets = Annotated[Datasets, Depends(_datasets)]
+
+
+def _run(id: str, queue: TheQueue) -> SubmittedRun:
+    return queue.jobs.get(id)
+
+
+TheRun = Annotated[SubmittedRun, Depends(_run)]

@@ -1,0 +1,39 @@
+"""Serving the web app."""
+
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from tinct_core.errors import Refusal
+from tinct_core.settings import Settings
+from tinct_web.app import create_app
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Takes the port before anything else starts, so that a clash is a plain refusal."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise Refusal.of("--port", f"cannot listen on {host}:{port} ({error.strerror}); choose another") from None
+
+
+def address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def serve(settings: Settings, token: str, listener: socket.socket, each_second: Callable[[], None] | None) -> None:
+    """Serves until SIGTERM or Ctrl-C, or until `each_second` raises."""
+
+    class Server(uvicorn.Server):
+        async def on_tick(self, counter: int) -> bool:
+            if each_second and counter % 10 == 0:
+                each_second()
+            return await super().on_tick(counter)
+
+    # No access log: the sign-in link holds the token.
+    config = uvicorn.Config(create_app(settings, token), log_level="warning", access_log=False)
+    config.timeout_graceful_shutdown = 2
+    Server(config).run([listener])

@@ -1,0 +1,1 @@
+"""The Gradio page. It calls the same functions as the REST routes."""

@@ -1,0 +1,50 @@
+"""`python -m tinct_worker.slot`: an RQ worker for one device, which the environment names."""
+
+import logging
+import os
+import signal
+from contextlib import suppress
+from types import FrameType
+
+from redis import RedisError
+from rq import Queue, Worker
+from rq.executions import Execution
+from rq.job import Job
+from rq.serializers import JSONSerializer
+
+from tinct_core.processes import die_with
+from tinct_core.queue import QUEUE, connect
+from tinct_core.settings import Settings
+
+
+class Slot(Worker):
+    def main_work_horse(self, job: Job, queue: Queue) -> None:
+        # Left alone, RQ's child trains on after its worker is killed.
+        die_with(self.pid or os.getppid())
+        super().main_work_horse(job, queue)
+
+    def request_stop(self, signum: int, frame: FrameType | None) -> None:
+        # RQ would wait for the job to finish, which may take hours.
+        if self.horse_pid:
+            self._stop_requested = True
+            with suppress(ProcessLookupError):
+                os.kill(self.horse_pid, signal.SIGTERM)
+        else:
+            raise SystemExit
+
+    def maintain_heartbeats(self, job: Job, execution: Execution) -> None:
+        # A running job needs nothing from Redis, so an outage must not end it.
+        with suppress(RedisError):
+            super().maintain_heartbeats(job, execution)
+
+
+def main() -> None:
+    redis = connect(Settings.from_environment(), timeout=None)
+    try:
+        Slot([QUEUE], connection=redis, serializer=JSONSerializer).work(logging_level="WARNING")
+    except RedisError as error:
+        logging.getLogger(__name__).warning("Redis does not answer: %s", error)
+
+
+if __name__ == "__main__":
+    main()

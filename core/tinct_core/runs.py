@@ -115,7 +115,7 @@ class Run:
             return kind()
 
     def write(self, record: BaseModel) -> None:
-        write_text(self.record_file(type(record)), record.model_dump_json(indent=2))
+        write_text(self.record_file(type(record)), record.model_dump_json(indent=2) + "\n")
 
     def record_file(self, kind: type[BaseModel]) -> Path:
         return self.path / f"{kind.__name__.lower()}.json"

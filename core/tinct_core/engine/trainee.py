@@ -1,5 +1,6 @@
 """The one module that holds all that trains, and whose forward pass is the loss."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -51,7 +52,8 @@ class Trainee(nn.Module):
     def enable_gradient_checkpointing(self) -> None:
         for part in self.children():
             if enable := getattr(part, "gradient_checkpointing_enable", None):
-                enable({"use_reentrant": False})
+                with warnings.catch_warnings(action="ignore"):  # Its new name is not in transformers 5.17.
+                    enable({"use_reentrant": False})
                 # transformers recomputes only those layers that are in training mode themselves.
                 for module in part.modules():
                     module.training = hasattr(module, "gradient_checkpointing")

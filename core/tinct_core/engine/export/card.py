@@ -49,8 +49,8 @@ def _verdict(verification: Verification) -> str:
     if verification.problems:
         return f"**Not verified:** {_plain('; '.join(verification.problems))}."
     return (
-        "**Verified.** Loaded by stock diffusers, it predicts what the trained weights predict, to within "
-        f"{verification.error:.1e} of the change that training made."
+        "**Verified.** Loaded by stock diffusers, it predicts what the trained weights predict: "
+        f"the difference is {verification.error:.2%} of the change that training made."
     )
 
 

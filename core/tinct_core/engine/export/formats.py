@@ -1,6 +1,7 @@
 """The two things that a run exports: one adapter file, or a whole diffusers folder."""
 
 import json
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -95,10 +96,17 @@ class ModelFolder(Format):
         trainee = assemble(self.run.job, self.model, dtypes, self.device)
         trainee.load_weights(checkpoint.weights())
         trainee.family.pipeline.save_pretrained(path)
-        for file in (path / "model_index.json", *path.glob("*/*config.json")):
-            # These would show the server's folders.
-            config = {key: value for key, value in json.loads(file.read_bytes()).items() if "name_or_path" not in key}
+        for file in (path / "model_index.json", *path.glob("*/config.json")):
+            config = json.loads(file.read_bytes())
+            config.pop("_name_or_path", None)  # It would show the server's folders.
+            if "dtype" in config:
+                # Given no dtype, transformers follows this and diffusers takes fp32; a mixed pipeline crashes.
+                config["dtype"] = "float32"
             file.write_text(json.dumps(config, indent=2) + "\n")
+        for tokenizer in self.model.base.entry.tokenizers:
+            # As they came: transformers 5 saves no vocab.json and merges.txt, which its older releases need.
+            shutil.rmtree(path / tokenizer)
+            shutil.copytree(self.model.folder / tokenizer, path / tokenizer, copy_function=shutil.copyfile)
 
     def load_with_stock_loader(self, path: Path, dtype: torch.dtype) -> Family:
         return self.model.saved_at(path).load(self.predicting_parts(dtype) | {"vae": torch.float32})

@@ -1,0 +1,77 @@
+"""Shows that training works, with no pretrained diffusion model.
+
+    uv run python benchmarks/learning.py PHOTOS OTHER_PHOTOS --output FOLDER
+
+Trains the demo's base fully on PHOTOS, then a LoRA on that result with OTHER_PHOTOS. At each preview it prints the
+mean DINOv2 similarity of the samples to either set, and it saves all samples as FOLDER/samples.png.
+"""
+
+import argparse
+import subprocess
+import sys
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+import torch
+from PIL import Image, ImageOps
+from transformers import AutoModel
+
+from tinct_core.data.listing import list_folder
+from tinct_core.data.pictures import decode
+from tinct_core.engine.demo_base import save_demo_base
+
+PROMPT = "a photo of sks"
+SAMPLES, SIDE = 8, 128
+IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def train(run: Path, base: Path, photos: Path, kind: str) -> None:
+    job = {
+        "model": {"base": str(base)},
+        "data": [{"path": str(photos), "prompt": PROMPT}],
+        "method": {"kind": kind},
+        "train": {"steps": 600, "batch_size": 4, "resolution": SIDE, "learning_rate": 1e-3},
+        "samples": {"prompts": [PROMPT] * SAMPLES, "every": 200, "steps": 15, "guidance": 1.0},
+    }
+    job_file = run.with_suffix(".toml")
+    job_file.write_text(tomli_w.dumps(job))
+    subprocess.run([sys.executable, "-m", "tinct_cli", "train", job_file, "--output", run], check=True)
+
+
+@torch.no_grad()
+def embed(dino: torch.nn.Module, paths: list[Path]) -> torch.Tensor:
+    """DINOv2's class token, on the centre 224 px of each picture scaled to 256."""
+    squares = [ImageOps.fit(decode(path), (256, 256)).crop((16, 16, 240, 240)) for path in paths]
+    pixels = (np.stack(squares) / 255 - IMAGENET_MEAN) / IMAGENET_DEVIATION
+    features = dino(torch.from_numpy(pixels).float().permute(0, 3, 1, 2)).pooler_output
+    return torch.nn.functional.normalize(features)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("photos", nargs=2, type=lambda text: Path(text).resolve())
+    parser.add_argument("--output", required=True, type=lambda text: Path(text).resolve())
+    arguments = parser.parse_args()
+    output, (first, second) = arguments.output, arguments.photos
+
+    save_demo_base(output / "base")
+    train(output / "full", output / "base", first, "full")
+    train(output / "lora", output / "full/output/model", second, "lora")
+
+    dino = AutoModel.from_pretrained("facebook/dinov2-small")
+    references = [embed(dino, list(list_folder("photos", folder).pictures)) for folder in (first, second)]
+    print(f"| Run | Step | {first.name} | {second.name} |\n|---|---|---|---|")
+    rows = []
+    for run in ("full", "lora"):
+        for step, paths in groupby(sorted((output / run / "samples").iterdir()), lambda path: path.name.split("-")[1]):
+            samples = list(paths)
+            embedded = embed(dino, samples)
+            print(f"| {run} | {int(step)} |", *(f"{(embedded @ each.T).mean():.2f} |" for each in references))
+            rows.append(np.hstack([decode(path) for path in samples]))
+    Image.fromarray(np.vstack(rows)).save(output / "samples.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+# One image for the web app and the worker. torch's wheel brings CUDA; the host gives only the driver.
+FROM python:3.12-slim
+
+RUN pip install --no-cache-dir uv==0.14.0
+
+WORKDIR /src
+COPY pyproject.toml ./
+# The dependencies are several gigabytes, so they get a layer that a change to the source leaves alone.
+RUN uv pip install --system --no-cache -r pyproject.toml
+COPY README.md ./
+COPY core core
+COPY worker worker
+COPY web web
+COPY cli cli
+RUN uv pip install --system --no-cache --no-deps .
+
+# A new named volume takes its owner from the image's folder.
+RUN useradd --create-home --uid 1000 tinct && install -d -o tinct -g tinct -m 700 /data /cache
+USER tinct
+WORKDIR /data
+ENV TINCT_HOME=/data HF_HOME=/cache
+
+ENTRYPOINT ["tinct"]

@@ -1,0 +1,79 @@
+"""Fixtures for all tests. Nothing here imports Redis or Gradio at the top: the `gpu` tests run without them."""
+
+import functools
+import os
+
+import pytest
+
+from tests.support import write_photos
+from tinct_core.settings import Settings
+
+
+def pytest_configure(config):
+    for name in [name for name in os.environ if name.startswith("TINCT_")]:
+        del os.environ[name]
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("TINCT_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    return Settings.from_environment()
+
+
+@pytest.fixture(scope="session")
+def bases(tmp_path_factory):
+    """`bases("sdxl")` is the folder of a tiny pipeline of that family."""
+    folder = tmp_path_factory.mktemp("bases")
+
+    @functools.cache
+    def base(family):
+        from tests import tiny
+
+        return tiny.save(family, folder / family)
+
+    base.folder = folder
+    return base
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return write_photos(tmp_path / "photos")
+
+
+@pytest.fixture(scope="session")
+def redis_on_path(request):
+    """The server that `tinct up` would use, fetched once for all tests if the machine has none."""
+    from tinct_cli.private_redis import find_server
+
+    server = find_server(request.config.cache.mkdir("tools"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{server.parent}")
+        yield server
+
+
+@pytest.fixture
+def start_server(tmp_path, bases, redis_on_path):
+    """Starts `tinct up` on the test's own home."""
+    from tests.service import Server
+
+    servers = []
+
+    def start(*arguments, **environment):
+        servers.append(Server(tmp_path / "home", bases.folder, *arguments, **environment))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, bases, redis_on_path):
+    """One `tinct up` for the tests that leave it as they found it."""
+    from tests.service import Server
+
+    running = Server(tmp_path_factory.mktemp("server") / "home", bases.folder)
+    yield running
+    running.close()

@@ -1,0 +1,44 @@
+import itertools
+import os
+
+import pytest
+import torch
+
+from tests.support import small_job
+from tinct_core.engine import hardware
+from tinct_core.engine.stages import execute
+from tinct_core.jobfile import parse_job
+from tinct_core.plan import Access
+from tinct_core.resume import open_run
+
+HAS_CUDA = torch.cuda.is_available()
+VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+@pytest.fixture(autouse=True)
+def _device(request, settings, monkeypatch):
+    """Tests marked `gpu` get CUDA. All others train on the CPU, also on a machine with a GPU."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    elif not HAS_CUDA:
+        pytest.skip("needs a CUDA GPU")
+    elif VISIBLE is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE)
+    monkeypatch.setattr(hardware.gc, "collect", lambda: 0)  # Tiny models do not need it, and it takes 0.2 s.
+
+
+@pytest.fixture
+def train(tmp_path, bases, photos, settings):
+    """Trains a small job in this process, as `tinct train` does. `train.run` is the last run, even a failed one."""
+    numbers = itertools.count()
+
+    def train(family="sd15", into=None, **changes):
+        job = parse_job(small_job(bases(family), photos, **changes))
+        folder = tmp_path / (into or f"run-{next(numbers)}")
+        with open_run(job, folder, Access(settings, submitted=False)) as (train.run, _):
+            execute(train.run, settings)
+        return train.run
+
+    return train

@@ -1,0 +1,94 @@
+"""Every combination trains and gives a verified file. On a GPU, the same cases run in half precision."""
+
+import itertools
+import json
+
+import pytest
+import torch
+from diffusers import DiffusionPipeline
+from PIL import Image
+from safetensors.torch import load_file
+
+from tests.engine.weights import column, relative_error, weights
+from tests.support import write_photos
+from tinct_core.engine.checkpoint import latest_checkpoint
+from tinct_core.runs import Report
+
+CASES = list(itertools.product(["sd15", "sd2", "sdxl"], ["lora", "full"], [False, True]))
+ON_GPU = [pytest.param(precision, "cuda", marks=pytest.mark.gpu) for precision in ("fp16", "bf16")]
+ON_CPU = [(precision, "cpu") for precision in ("fp32", "fp16", "bf16")]
+
+
+@pytest.mark.parametrize(("precision", "device"), ON_CPU + ON_GPU)
+@pytest.mark.parametrize(("family", "kind", "text_encoder"), CASES)
+def test_it_trains_previews_and_verifies(train, family, kind, text_encoder, precision, device):
+    # Varied so that each family, method and precision meets both values.
+    turn = CASES.index((family, kind, text_encoder)) // 2 + ["fp32", "fp16", "bf16"].index(precision)
+    run = train(
+        family,
+        method={"kind": kind, "text_encoder": text_encoder},
+        prior={"prompt": "a toy", "images": 1} if (turn + text_encoder) % 2 else None,
+        train={"steps": 2},
+        samples={"prompts": ["sks toy"], "steps": 2},
+        hardware={"precision": precision, "gradient_checkpointing": bool(turn % 2)},
+    )
+    report = run.read(Report)
+    assert (report.verified, report.precision, report.failed_previews) == (True, precision, [])
+    assert (report.device == "CPU") == (device == "cpu")
+    assert column(run, "step") == [1, 2]
+    assert [Image.open(path).size for path in run.samples.iterdir()] == [(64, 64)] * 2
+    assert {tensor.dtype for tensor in weights(run).values()} == {torch.float32}
+    encoders = ["text_encoder", "text_encoder_2"][: 1 + (family == "sdxl")] if text_encoder else []
+    assert latest_checkpoint(run).counters.parts_with_gradient == [*encoders, "unet"]
+
+
+@pytest.mark.parametrize(("precision", "device"), ON_CPU[1:] + ON_GPU)
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_half_precision_learns_what_fp32_learns(train, kind, precision, device):
+    recipe = {
+        "method": {"kind": kind, "text_encoder": True},
+        "train": {"optimizer": "sgd", "learning_rate": 0.02, "max_grad_norm": 0, "weight_decay": 0},
+    }
+    exact, half = (train("sdxl", **recipe, hardware={"precision": each}) for each in ("fp32", precision))
+    assert 1e-5 < relative_error(half, exact) < {"fp16": 0.01, "bf16": 0.06}[precision]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["sd15", "sdxl"])
+def test_attempting_to_unscale_fp16_gradients(train, bases, tmp_path, family, device):
+    """The founding report: an fp16 LoRA with accumulation, clipping, cosine and flips; SDXL with its own VAE."""
+    from tests import tiny
+
+    tiny.vae(scaling_factor=0.7).save_pretrained(tmp_path / "vae")
+    folder = write_photos(tmp_path / "captioned", sizes=[(80, 64)] * 6)
+    for precision in ("fp16", "fp32"):  # Without fp16, the report's file did not load.
+        run = train(
+            family,
+            model={"vae": str(tmp_path / "vae")} if family == "sdxl" else {},
+            data=[{"path": str(folder), "flip": True}],
+            train={"steps": 4, "batch_size": 4, "schedule": "cosine", "max_grad_norm": 1.0},
+            hardware={"precision": precision, "micro_batch": 1},
+        )
+        assert run.read(Report).verified
+        stock = DiffusionPipeline.from_pretrained(bases(family))
+
+        def draw(pipeline=stock):
+            seed = torch.Generator().manual_seed(0)
+            return pipeline("sks toy", num_inference_steps=2, generator=seed, output_type="latent").images
+
+        before = draw()
+        stock.load_lora_weights(run.output, weight_name="model.safetensors")
+        assert draw().isfinite().all()
+        assert not torch.equal(draw(), before)
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl"])
+def test_a_full_fine_tune_runs_in_stock_diffusers_and_can_be_a_base(train, tmp_path, family):
+    run = train(family, method={"kind": "full", "text_encoder": True})
+    folder = run.output / "model"
+    assert DiffusionPipeline.from_pretrained(folder)("a", num_inference_steps=2).images[0].size == (64, 64)
+    assert {tensor.dtype for tensor in load_file(folder / "vae/diffusion_pytorch_model.safetensors").values()} == {
+        torch.float32
+    }
+    assert not [file for file in folder.rglob("*.json") if str(tmp_path.parent) in json.dumps(file.read_text())]
+    assert train(model={"base": str(folder)}).read(Report).verified

@@ -1,0 +1,42 @@
+"""Reading and comparing what runs learned."""
+
+import torch
+from safetensors.torch import load_file
+
+from tinct_core.engine.checkpoint import latest_checkpoint
+from tinct_core.engine.hardware import Device
+from tinct_core.engine.loading import ModelFiles
+from tinct_core.engine.trainee import build_trainee
+
+CPU = Device(torch.device("cpu"), "CPU", "fp32")
+
+
+def model_of(run):
+    return ModelFiles.fetch(run.manifest.base, run.job.model)
+
+
+def weights(run):
+    return dict(latest_checkpoint(run).weights())
+
+
+def update(run):
+    """All that training added to the weights, as one vector."""
+    start = build_trainee(run.job, model_of(run), CPU, None).trainable()
+    return torch.cat([(tensor - start[name].detach()).flatten() for name, tensor in sorted(weights(run).items())])
+
+
+def relative_error(run, reference):
+    expected = update(reference)
+    return float((update(run) - expected).norm() / expected.norm())
+
+
+def identical(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def adapter(run):
+    return load_file(run.output / f"{run.job.name}.safetensors")
+
+
+def column(run, name):
+    return [row[name] for row in run.metrics()]

@@ -1,0 +1,85 @@
+"""A real `tinct up`, and a client for it."""
+
+import os
+import signal
+import subprocess
+from urllib.parse import parse_qs, urlsplit
+
+import httpx2
+import psutil
+
+from tests.support import TINCT, wait_for
+
+
+def alive(processes):
+    def lives(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if lives(process)]
+
+
+def upload(api, folder):
+    files = [("files", (path.name, path.read_bytes())) for path in sorted(folder.iterdir())]
+    response = api.post("/api/v1/datasets", files=files)
+    assert response.status_code == 201, response.text
+    return f"dataset:{response.json()['id']}"
+
+
+class Client:
+    def __init__(self, url, token):
+        self.url, self.token = url, token
+        self.api = httpx2.Client(base_url=url, headers={"Authorization": f"Bearer {token}"}, timeout=120)
+
+    def submit(self, job):
+        response = self.api.post("/api/v1/jobs", json=job)
+        assert response.status_code == 201, response.text
+        return response.json()["id"]
+
+    def job(self, id):
+        return self.api.get(f"/api/v1/jobs/{id}").json()
+
+    def wait_until_ended(self, id):
+        wait_for(lambda: self.job(id)["status"] not in ("queued", "running"), 180)
+        return self.job(id)
+
+    def wait_for_step(self, id, step):
+        wait_for(lambda: self.job(id)["step"] >= step)
+
+
+class Server(Client):
+    def __init__(self, home, allowed, *arguments, **environment):
+        self.home = home
+        variables = {"TINCT_HOME": str(home), "TINCT_ALLOWED_PATHS": str(allowed), "CUDA_VISIBLE_DEVICES": ""}
+        self.process = subprocess.Popen(
+            [*TINCT, "up", "--port", "0", *arguments],
+            env=os.environ | variables | environment,
+            stdout=subprocess.PIPE,
+            text=True,
+            process_group=0,
+        )
+        self.link = self.process.stdout.readline().removeprefix("Open ").strip()
+        assert self.link, "`tinct up` ended without a link"
+        parts = urlsplit(self.link)
+        super().__init__(f"http://{parts.netloc}", parse_qs(parts.query)["token"][0])
+        assert self.api.get("/healthz").status_code == 200
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def running(self, word):
+        """The descendants whose command line holds `word`, oldest first."""
+        found = [process for process in alive(self.descendants()) if word in " ".join(process.cmdline())]
+        return sorted(found, key=lambda process: process.pid)
+
+    def press_ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(60)
+
+    def close(self):
+        self.api.close()
+        if self.process.poll() is None:
+            self.press_ctrl_c()
+        self.process.stdout.close()

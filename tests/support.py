@@ -1,0 +1,66 @@
+"""Helpers that need neither torch nor a server."""
+
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import tomli_w
+from PIL import Image
+
+TINCT = [sys.executable, "-m", "tinct_cli"]
+
+
+def picture(width=64, height=64, seed=0):
+    """Smooth random colours, different in every corner."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def write_photos(folder, sizes=((64, 64),) * 3 + ((64, 160),) * 2, captions=True, seed=0):
+    folder.mkdir(parents=True)
+    for index, size in enumerate(sizes):
+        picture(*size, seed=seed + index).save(folder / f"{index}.png")
+        if captions:
+            (folder / f"{index}.txt").write_text(f"sks toy, view {index}")
+    return folder
+
+
+def merged(base, changes):
+    result = dict(base)
+    for key, value in changes.items():
+        if value is None:
+            result.pop(key, None)
+        else:
+            result[key] = merged(result.get(key, {}), value) if isinstance(value, dict) else value
+    return result
+
+
+def small_job(base, data, /, **changes):
+    """A few quick steps. A value of None removes a key."""
+    job = {
+        "model": {"base": str(base)},
+        "data": [{"path": str(data)}],
+        "train": {"steps": 3, "batch_size": 2, "resolution": 64, "learning_rate": 1e-3},
+        "samples": {"prompts": []},
+    }
+    return merged(job, changes)
+
+
+def write_job(path, fields):
+    path.write_text(tomli_w.dumps(fields))
+    return path
+
+
+def tinct(*arguments, env=None, **options):
+    command = [*TINCT, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, **options)
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {condition}"
+        time.sleep(0.05)
+    return result

@@ -1,0 +1,94 @@
+"""compose.yaml, as docker-compose reads it. No image is built."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support import TINCT, small_job, wait_for
+
+ROOT = Path(__file__).parent.parent
+SECRETS = {"TINCT_TOKEN": "a-token", "REDIS_PASSWORD": "a-password"}
+
+
+def config(*overrides, **variables):
+    program = shutil.which("docker-compose")
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs docker-compose on PATH")
+    files = [argument for file in ("compose.yaml", *overrides) for argument in ("-f", file)]
+    command = [program, "--env-file", os.devnull, *files, "config", "--format", "json"]
+    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+
+
+def services(*overrides):
+    result = config(*overrides, **SECRETS)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)["services"]
+
+
+@pytest.mark.parametrize("missing", SECRETS)
+def test_there_is_no_default_secret(missing):
+    result = config(**{name: value for name, value in SECRETS.items() if name != missing})
+    assert (result.returncode != 0, missing in result.stderr) == (True, True)
+
+
+def test_the_worker_gets_the_gpus_and_only_the_web_app_is_published():
+    found = services()
+    assert found["worker"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert {name: [port["host_ip"] for port in each.get("ports", [])] for name, each in found.items()} == {
+        "redis": [],
+        "web": ["127.0.0.1"],
+        "worker": [],
+    }
+    assert all(each["restart"] == "unless-stopped" and each["healthcheck"]["test"] for each in found.values())
+    assert not any(secret in str(each["command"]) for each in found.values() for secret in SECRETS.values())
+    assert "deploy" not in services("docker/compose.cpu.yaml")["worker"]
+
+
+def test_the_services_commands_run_a_job_as_plain_processes(tmp_path, bases, photos, redis_on_path):
+    from redis import AuthenticationError, Redis
+
+    from tests.service import Client, upload
+
+    found, socket = services(), tmp_path.parent / "redis.sock"
+    (tmp_path / "valkey-server").symlink_to(redis_on_path)
+    # Only the addresses differ from the containers': a socket for `redis:6379`, and a free port on loopback.
+    script = found["redis"]["command"][-1].replace("$$", "$").replace("\nEND", f"\nport 0\nunixsocket {socket}\nEND")
+    local = {"TINCT_REDIS_URL": f"unix://:a-password@{socket}", "TINCT_ALLOWED_PATHS": str(bases.folder)}
+    local["PATH"] = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    assert found["worker"]["environment"]["TINCT_REDIS_URL"] == "redis://:a-password@redis:6379"
+
+    with ExitStack() as stack:
+
+        def start(name, *command):
+            variables = os.environ | found[name]["environment"] | local
+            process = subprocess.Popen(command, env=variables, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+            stack.enter_context(process)
+            stack.callback(process.send_signal, signal.SIGTERM)
+            return process
+
+        def worker_is_healthy():
+            command = [sys.executable, *found["worker"]["healthcheck"]["test"][2:]]
+            return subprocess.run(command, env=os.environ | local, capture_output=True).returncode == 0
+
+        start("redis", "sh", "-c", script)
+        wait_for(socket.exists)
+        with pytest.raises(AuthenticationError):
+            Redis(unix_socket_path=str(socket)).ping()
+        announcement = start(
+            "web", *TINCT, *found["web"]["command"], "--host", "127.0.0.1", "--port", "0"
+        ).stdout.readline()
+        assert "a-token" not in announcement
+        client = Client(announcement.split()[3].rstrip("."), "a-token")
+        id = client.submit(small_job(bases("sd15"), upload(client.api, photos)))
+        assert not worker_is_healthy()
+
+        start("worker", *TINCT, *found["worker"]["command"])
+        assert client.wait_until_ended(id)["status"] == "succeeded"
+        assert worker_is_healthy()

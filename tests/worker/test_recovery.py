@@ -1,0 +1,52 @@
+"""Jobs outlive the processes that run them."""
+
+import shutil
+
+import pytest
+
+from tests.service import alive, upload
+from tests.support import small_job, tinct, wait_for, write_job
+from tinct_core import gpus
+from tinct_core.errors import Refusal
+from tinct_core.files import sha256
+from tinct_core.jobs import State
+from tinct_core.queue import MAX_INTERRUPTIONS, interrupt
+from tinct_worker.worker import device_environments
+
+
+def test_a_job_survives_a_killed_engine_a_killed_slot_and_an_emptied_redis(start_server, bases, photos, tmp_path):
+    options = {"train": {"steps": 120, "checkpoint_every": 5}}
+    unbroken = write_job(tmp_path / "job.toml", small_job(bases("sd15"), photos, **options))
+    tinct("train", unbroken, "--output", tmp_path / "unbroken", check=True)
+
+    server = start_server()
+    id = server.submit(small_job(bases("sd15"), upload(server.api, photos), **options))
+    for victim in ("tinct_core.engine", "tinct_worker.slot"):
+        server.wait_for_step(id, server.job(id)["step"] + 15)
+        [engine] = server.running("tinct_core.engine")
+        assert not {"TINCT_TOKEN", "TINCT_REDIS_URL"} & set(engine.environ())
+        server.running(victim)[0].kill()
+        wait_for(lambda engine=engine: not alive([engine]), 5)
+    server.press_ctrl_c()
+    shutil.rmtree(server.home / "redis")
+
+    server = start_server()
+    assert server.wait_until_ended(id)["status"] == "succeeded"
+    run = server.home / "runs" / id
+    assert sha256(run / "output/model.safetensors") == sha256(tmp_path / "unbroken/output/model.safetensors")
+    assert [row["step"] for row in server.api.get(f"/api/v1/jobs/{id}/metrics").json()] == list(range(1, 121))
+
+
+def test_interruptions_are_retried_a_bounded_number_of_times():
+    state = State(name="a", steps=1, created="2026-01-01T00:00:00Z", status="running")
+    statuses = [interrupt(state, "it was killed") or state.status for _ in range(MAX_INTERRUPTIONS)]
+    assert statuses == ["queued"] * (MAX_INTERRUPTIONS - 1) + ["failed"]
+    assert "it was killed" in state.error
+
+
+def test_each_slot_gets_one_of_the_visible_gpus(monkeypatch):
+    monkeypatch.setattr(gpus, "_installed", lambda: [gpus.Gpu(f"GPU-{name}", "H100", (9, 0), 13000) for name in "abc"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-a")
+    assert device_environments(None) == [{"CUDA_VISIBLE_DEVICES": "GPU-c"}, {"CUDA_VISIBLE_DEVICES": "GPU-a"}]
+    with pytest.raises(Refusal, match="shows 2 GPU"):
+        device_environments(3)

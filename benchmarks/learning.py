@@ -27,13 +27,13 @@ SAMPLES, SIDE = 8, 128
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def train(run: Path, base: Path, photos: Path, kind: str) -> None:
+def train(run: Path, base: Path, photos: Path, method: dict[str, object], steps: int, rate: float) -> None:
     job = {
         "model": {"base": str(base)},
         "data": [{"path": str(photos), "prompt": PROMPT}],
-        "method": {"kind": kind},
-        "train": {"steps": 600, "batch_size": 4, "resolution": SIDE, "learning_rate": 1e-3},
-        "samples": {"prompts": [PROMPT] * SAMPLES, "every": 200, "steps": 15, "guidance": 1.0},
+        "method": method,
+        "train": {"steps": steps, "batch_size": 4, "resolution": SIDE, "learning_rate": rate},
+        "samples": {"prompts": [PROMPT] * SAMPLES, "every": steps // 3, "steps": 15, "guidance": 1.0},
     }
     job_file = run.with_suffix(".toml")
     job_file.write_text(tomli_w.dumps(job))
@@ -56,9 +56,11 @@ def main() -> None:
     arguments = parser.parse_args()
     output, (first, second) = arguments.output, arguments.photos
 
-    save_demo_base(output / "base")
-    train(output / "full", output / "base", first, "full")
-    train(output / "lora", output / "full/output/model", second, "lora")
+    if not (output / "base").exists():
+        save_demo_base(output / "base")
+    train(output / "full", output / "base", first, {"kind": "full"}, steps=600, rate=1e-3)
+    # This base has seen one subject and nothing else, so an adapter needs far longer than on a real one.
+    train(output / "lora", output / "full/output/model", second, {"kind": "lora", "rank": 32}, steps=2400, rate=2e-3)
 
     dino = AutoModel.from_pretrained("facebook/dinov2-small")
     references = [embed(dino, list(list_folder("photos", folder).pictures)) for folder in (first, second)]

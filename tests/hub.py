@@ -30,7 +30,7 @@ def fake_hub(repositories, cache):
                 file = "/".join(rest[2:])
                 content = (folder / file).read_bytes()
                 downloads.extend([file] if self.command == "GET" else [])
-                return self.answer(content, 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()})
+                return self.answer(content, 200, {"X-Repo-Commit": rest[1], "ETag": hashlib.sha1(content).hexdigest()})
             if rest[:1] == ["tree"]:
                 files = [file for file in folder.rglob("*") if file.is_file()]
                 tree = [

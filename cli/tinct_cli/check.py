@@ -18,7 +18,7 @@ def check_job(settings: Settings, job_file: Path, preview: Path | None, *, as_js
     check = plan.check()
     if preview:
         _write_previews(plan, check, preview)
-    print(check.model_dump_json(indent=2, exclude_unset=True) if as_json else _summary(plan, check))
+    print(check.model_dump_json(indent=2, exclude_unset=True, ensure_ascii=True) if as_json else _summary(plan, check))
 
 
 def _write_previews(plan: Plan, check: Check, folder: Path) -> None:

@@ -96,6 +96,7 @@ def submit(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     for package in ("tinct_cli", "tinct_worker"):
         logging.getLogger(package).setLevel(logging.INFO)
         logging.getLogger(package).addHandler(logging.StreamHandler())

@@ -161,10 +161,6 @@ def _snapshot(field: str, repository: str, patterns: list[str], revision: str | 
         )
 
 
-def inspect_vae(location: str) -> Source:
-    return _Folder("model.vae", location).source([""])
-
-
 def inspect_base(model: Model) -> tuple[Base, list[str]]:
     """What the base is, and warnings about it. Downloads no weights."""
     folder = _Folder("model.base", model.base)

@@ -162,3 +162,8 @@ def test_surplus_class_pictures_are_all_used_and_do_not_count_as_length(train, t
     examples = [example for step in (1, 2, 3) for example in batches_of(run, settings).examples(step)]
     of_class = {example.picture.file: example.weight for example in examples if example.picture.caption == "a toy"}
     assert of_class == {f"{index}.png": pytest.approx(0.25) for index in range(6)}
+
+
+def test_captions_that_an_encoder_cuts_are_named_in_the_log(train, photos):
+    (photos / "2.txt").write_text("word " * 80)
+    assert "tokenizer cuts 1 captions at 77 tokens, such as that of 2.png" in train().log_file.read_text()

@@ -11,9 +11,14 @@ from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 from tinct_core.engine.progress import hide_loading_bars
 from tinct_core.errors import Refusal
 from tinct_core.files import atomic_folder
-from tinct_core.models import inspect_vae
+from tinct_core.models import Source
 
-VAE = "stabilityai/sd-vae-ft-mse"
+VAE = Source(
+    location="stabilityai/sd-vae-ft-mse",
+    revision="31f26fdeee1355a5c34592e401dd41e45d25a493",
+    variant=None,
+    weights=["diffusion_pytorch_model.safetensors"],
+)
 TEXT_WIDTH = 32
 
 
@@ -73,7 +78,7 @@ def demo_pipeline(vae: AutoencoderKL) -> StableDiffusionPipeline:
 
 def save_demo_base(folder: Path) -> None:
     hide_loading_bars()
-    vae = AutoencoderKL.from_pretrained(inspect_vae(VAE).fetch("model.vae"), use_safetensors=True)
+    vae = AutoencoderKL.from_pretrained(VAE.fetch("--demo"), use_safetensors=True)
     with atomic_folder(folder, scratch=folder.parent) as partial:
         demo_pipeline(vae).save_pretrained(partial)
 

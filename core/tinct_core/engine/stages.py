@@ -11,6 +11,7 @@ from tinct_core.engine.batches import Batches
 from tinct_core.engine.cache import LatentCache, TextCache
 from tinct_core.engine.checkpoint import Checkpoint, latest_checkpoint
 from tinct_core.engine.export import export
+from tinct_core.engine.families.base import Family
 from tinct_core.engine.hardware import Device, choose_device, release_memory
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.preview import Previews
@@ -51,7 +52,8 @@ def _stages(run: Run, settings: Settings, reporter: Reporter) -> None:
     reporter.report(device=device.name, precision=device.precision)
 
     reporter.stage("downloading")
-    log.info("Fetching %s.", run.manifest.base.source.location)
+    if run.manifest.base.source.revision:
+        log.info("Fetching %s from the Hub or its cache.", run.manifest.base.source.location)
     model = ModelFiles.fetch(run.manifest.base, run.job.model)
     cache = settings.folder("cache")
     text = TextCache(cache, model, device)
@@ -84,9 +86,18 @@ def _train(
     reporter.stage("loading")
     checkpoint = latest_checkpoint(run)
     trainee = build_trainee(job, model, device, checkpoint)
+    _name_cut_captions(run, trainee.family)
     batches = Batches(job, run.manifest.pictures, extra, latents, cached_text, trainee.family.objective(job.train))
     updater = Updater(run, trainee, batches, reporter, checkpoint)
     return train(run, updater, Previews(run, trainee, cached_text, reporter), reporter, checkpoint)
+
+
+def _name_cut_captions(run: Run, family: Family) -> None:
+    for name in run.manifest.base.entry.tokenizers:
+        tokenizer = getattr(family.pipeline, name)
+        limit = tokenizer.model_max_length
+        if cut := [each.file for each in run.manifest.pictures if len(tokenizer(each.caption).input_ids) > limit]:
+            log.warning("%s cuts %d captions at %d tokens, such as that of %s.", name, len(cut), limit, cut[0])
 
 
 def _explain(error: Exception, run: Run) -> str:

@@ -10,7 +10,7 @@ from tinct_web.ui.watch import JobPanel
 # System fonts, so that the browser asks no other host for any.
 THEME = gr.themes.Default(
     primary_hue="indigo", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
-)
+).set(block_info_text_color="*neutral_500", block_info_text_color_dark="*neutral_400")
 STYLE = """
 .tinct-error { color: var(--error-text-color); white-space: pre-wrap; overflow-wrap: anywhere; }
 .tinct-status progress { width: 100%; accent-color: var(--color-accent); }

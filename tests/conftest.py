@@ -9,6 +9,12 @@ from tests.support import write_photos
 from tinct_core.settings import Settings
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` must work where the service's libraries are not installed."""
+    is_test = collection_path.name.startswith("test_") and collection_path.parent.name != "engine"
+    return (config.option.markexpr == "gpu" and is_test) or None
+
+
 def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("TINCT_")]:
         del os.environ[name]

@@ -1,6 +1,7 @@
 """Helpers that need neither torch nor a server."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -56,6 +57,11 @@ def write_job(path, fields):
 def tinct(*arguments, env=None, **options):
     command = [*TINCT, *map(str, arguments)]
     return subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def wait_for(condition, seconds=90):

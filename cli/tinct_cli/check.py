@@ -23,6 +23,9 @@ def check_job(settings: Settings, job_file: Path, preview: Path | None, *, as_js
 
 def _write_previews(plan: Plan, check: Check, folder: Path) -> None:
     pictures = [*plan.manifest.pictures, *plan.manifest.class_pictures]
+    for source in (*plan.job.data, plan.job.prior):
+        if source and source.path and folder.resolve().is_relative_to(source.path):
+            raise Refusal.of("--preview", f"{folder} is inside {source.path}, and would be trained on; choose another")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for index, (picture, image) in enumerate(zip(pictures, [*check.images, *check.class_images], strict=True)):
@@ -39,6 +42,7 @@ def _summary(plan: Plan, check: Check) -> str:
     lines = [
         f"{plan.manifest.base.entry.title}, {plan.job.method.kind}: "
         f"{check.steps} steps of {plan.job.train.batch_size} pictures.",
+        f"Strategy: {check.strategy}, on {check.world_size} device(s).",
         f"{len(check.images)} pictures: " + ", ".join(f"{count} at {size}" for size, count in buckets.most_common()),
         *_some([f"{image.file}: {image.caption}" for image in check.images]),
     ]

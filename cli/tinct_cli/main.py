@@ -74,11 +74,17 @@ def check(
 def train(
     job_file: JobFile,
     output: Annotated[Path, typer.Option(metavar="RUN", help="The run folder. If it holds this run, it resumes.")],
+    machine_rank: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="On several machines: this one's number, from 0.")
+    ] = None,
+    rendezvous: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="On several machines: machine 0's address, and a free port.")
+    ] = None,
 ) -> None:
     """Train here, with no queue."""
     from tinct_cli.train import train_job
 
-    train_job(Settings.from_environment(), job_file, output)
+    train_job(Settings.from_environment(), job_file, output, machine_rank, rendezvous)
 
 
 @app.command()

@@ -107,4 +107,6 @@ def _follow(client: httpx2.Client, id: str) -> None:
         raise Failure(job["error"] or f"Job {id} was cancelled.")
     if job.get("status") != "succeeded":
         raise Failure(f"The connection to the server was lost. Job {id} is still there.")
-    print(f"Download the model from {client.base_url}jobs/{id}/output.zip", file=sys.stderr)
+    print(
+        f"Download the model on the page, or with the token from {client.base_url}jobs/{id}/output.zip", file=sys.stderr
+    )

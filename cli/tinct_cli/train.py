@@ -1,39 +1,50 @@
 """`tinct train`."""
 
-import logging
+import json
+import os
 import sys
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
-from tqdm import tqdm
-
-from tinct_core.errors import Failure
+from tinct_core.errors import Failure, Refusal, Stopped
 from tinct_core.jobfile import load_job
 from tinct_core.plan import Access
 from tinct_core.resume import open_run
+from tinct_core.runs import Run
 from tinct_core.settings import Settings
+from tinct_core.topology import Topology
 
 
-class _Console(logging.Handler):
-    """The engine's messages, above the progress bar. Tracebacks stay in train.log."""
+def train_job(settings: Settings, job_file: Path, output: Path, machine: int | None, rendezvous: str | None) -> None:
+    try:
+        _train(settings, job_file, output.absolute(), machine, rendezvous)
+    except (Failure, Refusal) as error:
+        if file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun shows this as the root cause.
+            details = {"py_callstack": str(error), "timestamp": str(int(time.time()))}
+            Path(file).write_text(json.dumps({"message": {"message": str(error), "extraInfo": details}}))
+        raise
 
-    def emit(self, record: logging.LogRecord) -> None:
-        # `main` prints the error that ends the run, and the bar shows the progress on a terminal.
-        if not hasattr(record, "ends_run") and not (hasattr(record, "progress") and sys.stderr.isatty()):
-            tqdm.write(record.getMessage(), file=sys.stderr)
 
-
-def train_job(settings: Settings, job_file: Path, output: Path) -> None:
-    with open_run(load_job(job_file), output.absolute(), Access(settings, submitted=False)) as (run, warnings):
-        for warning in warnings:
-            print(f"Warning: {warning}", file=sys.stderr)
+def _train(settings: Settings, job_file: Path, output: Path, machine: int | None, rendezvous: str | None) -> None:
+    job = load_job(job_file)
+    topology = Topology.from_torchrun(job) or Topology.of(job.hardware, machine, rendezvous)
+    # The other machines keep only their copy of the data, in a folder of their own in case the disk is shared.
+    first = topology.machine == 0
+    path = output if first else output / f"machine-{topology.machine}"
+    with ExitStack() as stack:
+        run = Run(path)
+        if not topology.torchrun_rank:  # Of torchrun's processes on a machine, the first opens the run for all.
+            run, warnings = stack.enter_context(open_run(job, path, Access(settings, submitted=False)))
+            for warning in warnings:
+                print(f"Warning: {warning}", file=sys.stderr)
 
         # Imported once the job is accepted, since torch takes seconds to load.
         from tinct_core.engine.stages import execute
-        from tinct_core.engine.train import Stopped
 
-        logging.getLogger("tinct_core").addHandler(_Console())
         try:
-            execute(run, settings)
+            execute(run, settings, topology, console=True)
         except (Stopped, KeyboardInterrupt):
             raise Failure("Run the same command again to continue from the last checkpoint.") from None
-    print(run.output)
+    if not topology.torchrun_rank:
+        print(run.output if first else "Training is done. Machine 0 exports and verifies the model.")

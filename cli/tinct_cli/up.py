@@ -15,7 +15,8 @@ from tinct_core.queue import JobQueue
 from tinct_core.settings import Settings
 from tinct_web.auth import SIGN_IN, ensure_token
 from tinct_web.server import address, listen, serve
-from tinct_worker.worker import SECONDS_TO_STOP, device_environments
+from tinct_worker.devices import find_devices
+from tinct_worker.worker import SECONDS_TO_STOP
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def run_web(settings: Settings, host: str, port: int) -> None:
 
 
 def run_everything(settings: Settings, host: str, port: int, devices: int | None, *, demo: bool) -> None:
-    device_environments(devices)  # Refused here, and not by the worker once all else has started.
+    find_devices(devices)  # Refused here, and not by the worker once all else has started.
     token = ensure_token(settings)
     _interrupt_on_termination()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
@@ -64,3 +65,5 @@ def run_everything(settings: Settings, host: str, port: int, devices: int | None
 def _interrupt_on_termination() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # A closed terminal, except under nohup.
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))

@@ -77,8 +77,25 @@ FAMILIES = {
 }
 
 
+@dataclass(frozen=True)
+class OptimizerEntry:
+    rates: tuple[float, float, float]
+    """The default for an adapter, for a full fine-tune, and for one with the text encoders."""
+    checkpoint_bytes: int
+    """What one weight that trains takes in a checkpoint, with its state."""
+    elementwise: bool = True
+    """Whether each weight's update is its own, so that cutting tensors into shards changes nothing."""
+
+
+OPTIMIZERS = {
+    "adamw": OptimizerEntry((1e-4, 5e-6, 2e-6), 12),
+    "adamw8bit": OptimizerEntry((1e-4, 5e-6, 2e-6), 6, elementwise=False),
+    "sgd": OptimizerEntry((1e-1, 5e-3, 2e-3), 4),
+}
+
+
 def default_learning_rate(optimizer: str, method: Method) -> float:
-    adapter, full, full_with_text = {"adamw": (1e-4, 5e-6, 2e-6), "sgd": (1e-1, 5e-3, 2e-3)}[optimizer]
+    adapter, full, full_with_text = OPTIMIZERS[optimizer].rates
     if method.kind != "full":
         return adapter
     return full_with_text if method.text_encoder else full

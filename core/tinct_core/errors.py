@@ -38,6 +38,17 @@ class Failure(Exception):
     """Work that had begun and cannot go on, for the reason given."""
 
 
+class Lost(Failure):
+    """A process or a machine vanished. Unlike other failures, this one need not happen again."""
+
+    EXIT_STATUS = 75
+    """How the engine tells its supervisor."""
+
+
+class Stopped(Exception):
+    """Training was asked to stop, and kept what it had learned."""
+
+
 class NotFound(Exception):
     """No such job, data set or artifact."""
 

@@ -26,7 +26,13 @@ def _words(text: str) -> str:
     return " ".join(text.split())
 
 
-Location = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_single_line)]
+def _possible_path(text: str) -> str:
+    if any(len(name.encode()) > 255 for name in _single_line(text).split("/")):
+        raise ValueError("holds a name longer than any file's, which is 255 bytes")
+    return text
+
+
+Location = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_possible_path)]
 Prompt = Annotated[str, Field(max_length=MAX_CAPTION_LENGTH), AfterValidator(_words)]
 
 
@@ -85,11 +91,11 @@ class Train(Section):
     epochs: int | None = Field(default=None, ge=1, le=1_000_000)
     """The number of passes over the data, in place of `steps`."""
     batch_size: int = Field(default=4, ge=1, le=4096)
-    """Pictures in one update, not counting class pictures."""
+    """Pictures in one update, over all devices together, not counting class pictures."""
     resolution: int = from_catalog(ge=64, le=4096, multiple_of=32)
     """The side of a square picture; other shapes get about the same area. Default: the base's own."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """The optimizer. `sgd` has no momentum."""
+    optimizer: Literal["adamw", "adamw8bit", "sgd"] = "adamw"
+    """The optimizer. `adamw8bit` does not work with ZeRO or FSDP, and `sgd` has no momentum."""
     learning_rate: float = from_catalog(gt=0, le=100)
     """The denoiser's peak learning rate. Default: by optimizer and method."""
     text_encoder_learning_rate: Annotated[Rate | list[Rate], Only("method.text_encoder", (True,))] = from_catalog()
@@ -135,22 +141,32 @@ class Output(Section):
 
 
 class Hardware(Section):
-    devices: Literal[1] = 1
+    devices: int = Field(default=1, ge=1, le=64)
     """Devices on each machine."""
-    machines: Literal[1] = 1
-    """Machines."""
-    strategy: Literal["auto"] = "auto"
-    """How the work is spread over the devices."""
-    offload: Literal[False] = False
-    """Keep the optimizer's state in host memory."""
+    machines: int = Field(default=1, ge=1, le=1024)
+    """Machines. More than one needs `tinct train` on each."""
+    strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp"] = "auto"
+    """How the work is spread. `auto` is `zero2` with `offload`, `ddp` on several devices, and no wrapper on one."""
+    offload: bool = False
+    """Keep the optimizer's state in host memory. Needs a ZeRO strategy."""
     precision: Literal["auto", Precision] = "auto"
     """The format of the arithmetic. `auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
     micro_batch: Literal["auto"] | Annotated[int, Field(ge=1, le=8192)] = "auto"
-    """Pictures in one forward pass. `auto` is halved whenever the GPU's memory runs out."""
+    """Pictures in one forward pass on one device. `auto` is halved whenever the GPU's memory runs out."""
     gradient_checkpointing: Literal["auto"] | bool = "auto"
     """Recompute activations to save memory. `auto` turns it on when a single picture does not fit."""
     compile: Literal["auto", False] = "auto"
     """Compile the model. `auto` is false."""
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.machines
+
+    @property
+    def chosen_strategy(self) -> str:
+        if self.strategy != "auto":
+            return self.strategy
+        return "zero2" if self.offload else "ddp" if self.world_size > 1 else "single"
 
 
 class Job(Section):
@@ -166,6 +182,10 @@ class Job(Section):
     samples: Annotated[Samples, Recipe(False)] = Field(default_factory=Samples)
     output: Annotated[Output, Recipe(False)] = Field(default_factory=Output)
     hardware: Annotated[Hardware, Recipe(False)] = Field(default_factory=Hardware)
+
+    @property
+    def examples_per_step(self) -> int:
+        return self.train.batch_size * (2 if self.prior else 1)
 
     @field_validator("name")
     @classmethod

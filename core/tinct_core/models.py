@@ -168,6 +168,10 @@ def inspect_base(model: Model) -> tuple[Base, list[str]]:
     denoiser = folder.config(f"{entry.denoiser}/config.json")
     for tokenizer in entry.tokenizers:
         folder.config(f"{tokenizer}/tokenizer_config.json")
+        # Without these transformers makes an empty tokenizer, which reads every caption the same.
+        files = {path.name for path in (folder.path / tokenizer).iterdir()}
+        if "tokenizer.json" not in files and not {"vocab.json", "merges.txt"} <= files:
+            raise folder.refusal(f"has no vocabulary in {tokenizer}/; copy or download the whole folder again")
 
     vae_folder, vae = folder, folder.config("vae/config.json")
     warnings = []

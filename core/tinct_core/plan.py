@@ -15,7 +15,7 @@ from tinct_core.files import atomic_folder, locked, sha256
 from tinct_core.job import DATASET_PREFIX, Job
 from tinct_core.manifest import Manifest, Skipped
 from tinct_core.models import inspect_base
-from tinct_core.recipe import check_options, settle
+from tinct_core.recipe import check_options, settle, warnings_about
 from tinct_core.settings import Settings
 
 
@@ -33,6 +33,8 @@ class Check(BaseModel):
 
     family: str
     steps: int
+    strategy: str
+    world_size: int
     images: list[CheckedImage]
     class_images: list[CheckedImage]
     class_images_to_generate: int
@@ -59,6 +61,8 @@ class Plan:
         return Check(
             family=self.manifest.base.family,
             steps=self.manifest.steps(self.job),
+            strategy=self.job.hardware.chosen_strategy,
+            world_size=self.job.hardware.world_size,
             images=images(self.manifest.pictures),
             class_images=images(self.manifest.class_pictures),
             class_images_to_generate=self.manifest.class_pictures_to_draw(self.job),
@@ -139,9 +143,4 @@ def make_plan(request: Job, access: Access) -> Plan:
         manifest.class_pictures = read("prior", request.prior.path, request.prior.prompt)
 
     job = settle(request, manifest)
-    steps = manifest.steps(job)
-    if (views := steps * job.train.batch_size) < manifest.epoch_size:
-        warnings.append(f"The run ends after {views} of the {manifest.epoch_size} views that make one epoch.")
-    if job.train.warmup_steps > steps:
-        warnings.append(f"The run ends after {steps} of its {job.train.warmup_steps} warm-up steps.")
-    return Plan(job, manifest, paths, warnings)
+    return Plan(job, manifest, paths, [*warnings, *warnings_about(job, manifest)])

@@ -22,6 +22,11 @@ def die_with(parent: int, signal_number: int = signal.SIGKILL) -> None:
         os._exit(1)
 
 
+def describe_signal(number: int) -> str:
+    hint = ", which usually means that the machine ran out of memory" if number == signal.SIGKILL else ""
+    return f"{signal.Signals(number).name}{hint}"
+
+
 def python_module(name: str, *arguments: str | Path) -> list[str | Path]:
     """The command that runs one of Tinct's modules. -P keeps files in the working folder from shadowing imports."""
     return [sys.executable, "-P", "-m", name, *arguments]

@@ -47,6 +47,8 @@ class JobQueue:
             raise Refusal.of("TINCT_REDIS_URL", f"Redis does not answer: {error}") from None
 
     def plan(self, job: Job) -> Plan:
+        if job.hardware.machines > 1:
+            raise Refusal.of("hardware.machines", "a queued job runs on one machine; use `tinct train` on each")
         return make_plan(job, Access(self.settings, submitted=True))
 
     def submit(self, job: Job, idempotency_key: str | None = None) -> SubmittedRun:
@@ -122,7 +124,7 @@ class JobQueue:
         if run.state.status == "running":
             with suppress(BlockingIOError), run.lock(), run.changing_state() as state:
                 if state.status == "running":
-                    interrupt(state, "its worker was lost")
+                    interrupt(state, "Its worker was lost.")
 
 
 def interrupt(state: State, cause: str) -> None:
@@ -134,4 +136,4 @@ def interrupt(state: State, cause: str) -> None:
         state.status = "queued"
     else:
         state.status = "failed"
-        state.error = f"The job was interrupted {state.interruptions} times; the last time, {cause}."
+        state.error = f"The job was interrupted {state.interruptions} times. {cause}"

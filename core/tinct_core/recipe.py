@@ -28,7 +28,7 @@ def _options(section: Section, prefix: str = "") -> Iterator[tuple[str, Section,
 
 
 def _unmet(job: Job, base: Base) -> Iterator[tuple[str, Section, str, Only]]:
-    facts = {name: getattr(section, key) for name, section, key, _ in _options(job)} | {"family": base.family}
+    facts = options_of(job) | {"family": base.family}
     for name, section, key, field in _options(job):
         for only in field.metadata:
             if isinstance(only, Only) and facts[only.fact] not in only.values:
@@ -51,7 +51,33 @@ def check_options(job: Job, base: Base) -> None:
     elif rates in (0, [0] * encoders):
         cause = "is zero, so no encoder would train; raise it, or remove it and method.text_encoder"
         problems.append(Problem("train.text_encoder_learning_rate", cause))
-    refuse_if_any(problems)
+    refuse_if_any([*problems, *_hardware_problems(job)])
+
+
+def _hardware_problems(job: Job) -> Iterator[Problem]:
+    strategy, optimizer = job.hardware.chosen_strategy, job.train.optimizer
+    if job.hardware.offload and not strategy.startswith("zero"):
+        yield Problem("hardware.offload", f"does not work with {strategy}; use zero1, zero2, zero3 or auto")
+    if strategy not in ("single", "ddp") and not catalog.OPTIMIZERS[optimizer].elementwise:
+        yield Problem(
+            "train.optimizer",
+            f"{optimizer} works on whole tensors and {strategy} cuts them up, which would change what is learned; "
+            "use adamw, or ddp without offload",
+        )
+
+
+def warnings_about(job: Job, manifest: Manifest) -> Iterator[str]:
+    """What is allowed, but seldom meant."""
+    steps, ranks = manifest.steps(job), job.hardware.world_size
+    if (views := steps * job.train.batch_size) < manifest.epoch_size:
+        yield f"The run ends after {views} of the {manifest.epoch_size} views that make one epoch."
+    if job.train.warmup_steps > steps:
+        yield f"The run ends after {steps} of its {job.train.warmup_steps} warm-up steps."
+    if job.examples_per_step < ranks:
+        yield (
+            f"A step has {job.examples_per_step} picture(s) for {ranks} devices, so {ranks - job.examples_per_step} "
+            "would do nothing useful. Raise train.batch_size, or use fewer devices."
+        )
 
 
 def settle(request: Job, manifest: Manifest) -> Job:
@@ -88,13 +114,15 @@ def learning_rates(job: Job, base: Base) -> dict[str, float]:
     return {part: rate for part, rate in rates.items() if rate}
 
 
+def options_of(job: Job) -> dict[str, Any]:
+    """Every option's value, by its dotted name."""
+    values = {name: getattr(section, key) for name, section, key, _ in _options(job)}
+    return {name: value for name, value in values.items() if name != "data" and not isinstance(value, Section)}
+
+
 def _recipe(job: Job) -> dict[str, Any]:
     free = {name for name, _, _, field in _options(job) if Recipe(False) in field.metadata}
-    return {
-        name: getattr(section, key)
-        for name, section, key, _ in _options(job)
-        if not (free & {name, name.partition(".")[0]} or name == "data" or isinstance(getattr(section, key), Section))
-    }
+    return {name: value for name, value in options_of(job).items() if not free & {name, name.partition(".")[0]}}
 
 
 def changes(old: Job, new: Job) -> dict[str, tuple[Any, Any]]:

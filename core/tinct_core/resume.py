@@ -6,8 +6,9 @@ from pathlib import Path
 
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.job import Job
+from tinct_core.jobfile import job_fields
 from tinct_core.plan import Access, make_plan
-from tinct_core.recipe import changes, settle
+from tinct_core.recipe import changes, settle, warnings_about
 from tinct_core.runs import ARTIFACTS, Run
 
 LENGTH = ("train.steps", "train.epochs")
@@ -21,14 +22,14 @@ def open_run(request: Job, path: Path, access: Access) -> Iterator[tuple[Run, li
         for name in (*ARTIFACTS, run.pictures.name):
             if (path / name).exists():
                 raise Refusal.of("--output", f"{path} is not a run, and its {name} would be lost; choose a new folder")
-    plan = None if run.manifest_file.exists() else make_plan(request, access)
+    plan = None if _continues(request, run) else make_plan(request, access)
 
     with ExitStack() as stack:
         try:
             path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(run.lock())
-            # Asked again under the lock, in case another command created the run meanwhile.
-            if plan and not run.manifest_file.exists():
+            # Asked again under the lock, in case another command trained the run meanwhile.
+            if plan and not _continues(request, run):
                 run.freeze(plan)
             else:
                 run.save_job(_continuation(request, run, access))
@@ -36,7 +37,15 @@ def open_run(request: Job, path: Path, access: Access) -> Iterator[tuple[Run, li
             raise Refusal.of("--output", f"another process is training {path}; stop it first") from None
         except OSError as error:
             raise Refusal.of("--output", f"{path} cannot be written: {error.strerror}") from None
-        yield run, plan.warnings if plan else []
+        yield run, plan.warnings if plan else list(warnings_about(run.job, run.manifest))
+
+
+def _continues(request: Job, run: Run) -> bool:
+    """A run that has kept nothing yet starts afresh, with any job and today's data, unless given its own job.toml."""
+    if not run.manifest_file.exists():
+        return False
+    has_learned = run.output.exists() or any(run.checkpoints.glob("step-*"))
+    return has_learned or job_fields(request) == job_fields(Run(run.path).job)
 
 
 def _continuation(request: Job, run: Run, access: Access) -> Job:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from tinct_core.data.listing import RUN_MARK
 from tinct_core.data.scan import Picture
 from tinct_core.errors import Refusal
 from tinct_core.files import atomic_file, locked, sha256, write_text
@@ -40,10 +41,20 @@ class Verification(BaseModel):
     rounding: float | None = None
     """How far `output.dtype` moved the prediction, as a share of `effect`."""
 
+    @property
+    def caution(self) -> str | None:
+        if self.rounding and self.rounding > 0.1:
+            return (
+                f"Rounding to output.dtype moved the prediction by {self.rounding:.0%} of what training did. "
+                'For the exact weights, set it to "fp32" and train the run again, which only exports.'
+            )
+        return None
+
 
 class Report(BaseModel):
     strategy: str | None = None
     world_size: int | None = None
+    offload: bool | None = None
     precision: str | None = None
     device: str | None = None
     micro_batch: int | None = None
@@ -53,6 +64,18 @@ class Report(BaseModel):
     failed_previews: list[int] = []
     likeness: list[dict[str, float]] = []
     error: str | None = None
+
+
+class Drawn(BaseModel):
+    """The class pictures that the base drew for a run. Kept in it, so that a resume on other hardware has them."""
+
+    pictures: list[Picture] = []
+
+
+class Basis(BaseModel):
+    """The base's fingerprint when training began."""
+
+    fingerprint: str | None = None
 
 
 class Artifact(BaseModel):
@@ -67,7 +90,7 @@ class Run:
         self.manifest_file = path / "manifest.json"
         self.log_file = path / "train.log"
         self.metrics_file = path / "metrics.jsonl"
-        self.lock_file = path / ".tinct.lock"
+        self.lock_file = path / RUN_MARK
         self.pictures = path / "pictures"
         self.samples = path / "samples"
         self.checkpoints = path / "checkpoints"
@@ -80,12 +103,18 @@ class Run:
 
     def freeze(self, plan: Plan) -> None:
         """Copies the pictures in, so that no later edit reaches the run. The manifest, written last, completes it."""
+        self.manifest_file.unlink(missing_ok=True)
+        for leftover in (self.pictures, self.samples):
+            shutil.rmtree(leftover, ignore_errors=True)
+        for kind in (Drawn, Basis, Report):
+            self.record_file(kind).unlink(missing_ok=True)
         for digest, source in plan.paths.items():
             with atomic_file(self.pictures / digest) as copy:
                 shutil.copyfile(source, copy)
                 if sha256(copy) != digest:
                     raise Refusal.of(source.name, "changed while it was being read; try again")
         self.save_job(plan.job)
+        self.manifest = plan.manifest
         write_text(self.manifest_file, plan.manifest.model_dump_json())
 
     @cached_property

@@ -1,6 +1,7 @@
 """`check` and `train`, as real processes."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -32,9 +33,11 @@ def test_the_commands_start_without_torch(code):
     assert result.stdout.splitlines()[-1] == "False"
 
 
-def test_the_engine_imports_without_the_service_libraries():
+def test_the_engine_imports_without_the_service_libraries_or_the_network():
     block = "import sys; sys.modules.update(dict.fromkeys(['gradio', 'fastapi', 'starlette', 'redis', 'rq']))"
-    subprocess.run([sys.executable, "-c", f"{block}; import tinct_core.engine.stages"], check=True)
+    no_network = "sys.addaudithook(lambda event, _: event.startswith('socket.getaddr') and __import__('os')._exit(9))"
+    code = f"{block}; {no_network}; import tinct_core.engine.stages"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)
 
 
 def test_check_describes_the_job_and_writes_previews(bases, photos, tmp_path):
@@ -45,6 +48,7 @@ def test_check_describes_the_job_and_writes_previews(bases, photos, tmp_path):
     image = check["images"][4]
     assert Image.open(image.pop("preview")).size == (32, 128)
     assert image == {"file": "4.png", "caption": "sks toy, view 4", "repeats": 1, "width": 32, "height": 128}
+    assert "would be trained on" in tinct("check", job, "--preview", photos / "seen").stderr
     assert "5 pictures: 3 at 64x64, 2 at 32x128" in tinct("check", job, check=True).stdout
 
 
@@ -91,7 +95,7 @@ def test_a_run_killed_mid_epoch_and_started_again_ends_bit_identical(bases, phot
 
     assert steps_done(broken) == list(range(1, 61))
     assert broken.log_file.read_text().count("Resuming after step") == 2
-    for file in ("output/model.safetensors", "checkpoints/step-000060/optimizer.safetensors"):
+    for file in ("output/model.safetensors", "checkpoints/step-000060/optimizer-0000.safetensors"):
         assert sha256(broken.path / file) == sha256(unbroken.path / file)
 
 

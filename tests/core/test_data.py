@@ -53,12 +53,36 @@ def test_a_phone_photo_is_turned_upright_once_and_gets_a_portrait_bucket(plan, p
             {"icc_profile": ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()},
             (90, 90, 90),
         ),
+        (Image.new("RGB", (8, 8), "red"), {"icc_profile": b"junk"}, (255, 0, 0)),
     ],
-    ids=["clear", "translucent", "grey clear", "palette", "palette clear", "16-bit", "CMYK", "grey, RGB profile"],
+    ids=[
+        "clear",
+        "translucent",
+        "grey clear",
+        "palette",
+        "palette clear",
+        "16-bit",
+        "CMYK",
+        "grey, RGB profile",
+        "bad profile",
+    ],
 )
 def test_colours_are_what_a_viewer_shows(tmp_path, image, options, seen):
     image.save(tmp_path / "a.png", **options)
     assert decode(tmp_path / "a.png").getpixel((0, 0)) == seen
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_undone_also_beside_a_mistyped_tag(tmp_path, orientation):
+    def saved(*tags):
+        entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+        exif = b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<H", len(tags)) + entries + bytes(4)
+        picture(48, 32).save(tmp_path / "a.jpg", exif=exif)
+        return tmp_path / "a.jpg"
+
+    turned, resolution_as_text = (0x112, 3, 1, bytes([orientation])), (0x11A, 2, 3, b"72")
+    expected = ImageOps.exif_transpose(Image.open(saved(turned)))
+    assert distance(decode(saved(turned, resolution_as_text)), expected) == 0
 
 
 def test_a_colour_profile_is_applied(tmp_path):
@@ -112,9 +136,12 @@ def test_every_file_is_used_or_named(plan, photos):
     (photos / ".ipynb_checkpoints").mkdir()
     picture().save(photos / ".ipynb_checkpoints" / "0.png")
     (photos / "loop").symlink_to(photos)
+    (photos / "run" / "samples").mkdir(parents=True)
+    with Run(photos / "run").lock():
+        picture().save(photos / "run" / "samples" / "step-000000-00.png")
     check = plan().check()
     assert len(check.images) == 5
-    assert {each.file for each in check.skipped} == {*clutter, ".ipynb_checkpoints", "loop"}
+    assert {each.file for each in check.skipped} == {*clutter, ".ipynb_checkpoints", "loop", "run"}
 
 
 def test_all_bad_files_are_refused_by_name_at_once(plan, photos):

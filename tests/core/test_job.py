@@ -30,6 +30,10 @@ from tinct_core.plan import Access, make_plan
         ({"data": [{"path": "/a", "prompt": " "}]}, "data[0].prompt", "blank"),
         ({"data": [{"path": "/a\0b"}]}, "data[0].path", "control characters"),
         ({"prior": {"images": 2}}, "prior.prompt", "required"),
+        ({"data": [{"path": "/" + "a" * 300}]}, "data[0].path", "255 bytes"),
+        ({"hardware": {"strategy": "fsdp", "offload": True}}, "hardware.offload", "does not work with fsdp"),
+        ({"hardware": {"offload": True}, "train": {"optimizer": "adamw8bit"}}, "train.optimizer", "zero2 cuts them up"),
+        ({"hardware": {"strategy": "fsdp"}, "train": {"optimizer": "adamw8bit"}}, "train.optimizer", "what is learned"),
         ({"name": "../escape"}, "name", "file name"),
         ({"name": "犬" * 80}, "name", "200 bytes"),
     ],
@@ -61,6 +65,16 @@ def test_defaults_suit_the_method_and_the_settled_job_settles_to_itself(plan, se
 
 def test_the_default_length_is_a_hundred_views_within_bounds():
     assert [default_steps(pictures, 4) for pictures in (5, 40, 1000)] == [500, 1000, 2000]
+
+
+def test_check_says_when_a_batch_cannot_keep_every_device_busy(plan):
+    check = plan(hardware={"devices": 2, "machines": 2}, train={"batch_size": 3}).check()
+    assert (check.strategy, check.world_size) == ("ddp", 4)
+    assert check.warnings == [
+        "A step has 3 picture(s) for 4 devices, so 1 would do nothing useful. "
+        "Raise train.batch_size, or use fewer devices."
+    ]
+    assert plan(hardware={"devices": 4}, prior={"prompt": "a toy"}).warnings == []
 
 
 def test_epochs_count_repeats(plan, photos):

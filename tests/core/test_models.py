@@ -36,6 +36,7 @@ UNET = "unet/diffusion_pytorch_model.safetensors"
         (lambda base: edit(base / "unet/config.json", in_channels=9), "inpainting"),
         (lambda base: edit(base / "scheduler/scheduler_config.json", prediction_type="sample"), "predicts sample"),
         (lambda base: (base / UNET).rename(base / UNET.replace("safetensors", "bin")), "pickle"),
+        (lambda base: (base / "tokenizer/tokenizer.json").unlink(), "no vocabulary"),
         (lambda base: os.truncate(base / UNET, 40_000), "cut-off"),
     ],
 )

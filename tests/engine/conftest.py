@@ -1,11 +1,13 @@
+import functools
 import itertools
 import os
 
 import pytest
 import torch
 
+from tests.engine import ranks
 from tests.support import small_job
-from tinct_core.engine import hardware
+from tinct_core.engine.parallel import launcher
 from tinct_core.engine.stages import execute
 from tinct_core.jobfile import parse_job
 from tinct_core.plan import Access
@@ -20,13 +22,23 @@ def _device(request, settings, monkeypatch):
     """Tests marked `gpu` get CUDA. All others train on the CPU, also on a machine with a GPU."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(launcher, "PROCESSES", ranks.WARM)
     elif not HAS_CUDA:
         pytest.skip("needs a CUDA GPU")
     elif VISIBLE is None:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     else:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE)
-    monkeypatch.setattr(hardware.gc, "collect", lambda: 0)  # Tiny models do not need it, and it takes 0.2 s.
+
+
+@pytest.fixture
+def in_ranks(monkeypatch):
+    """`in_ranks(function, *arguments)` has each rank call `function(rank, *arguments)` before it starts."""
+
+    def install(function, *arguments):
+        monkeypatch.setattr(launcher, "run_rank", functools.partial(ranks.run_after, function, arguments))
+
+    return install
 
 
 @pytest.fixture

@@ -1,9 +1,8 @@
+import random
 from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from PIL import Image
 
 from tests.engine.weights import CPU, column, identical, model_of, weights
@@ -11,12 +10,17 @@ from tests.support import picture, write_photos
 from tinct_core.data.buckets import Size
 from tinct_core.data.scan import Picture
 from tinct_core.engine import prior
-from tinct_core.engine.batches import Batches
+from tinct_core.engine.batches import Batches, Example, micro_batches
 from tinct_core.engine.cache import LatentCache, TextCache
+from tinct_core.engine.context import Context
 from tinct_core.engine.families.base import Family
 from tinct_core.engine.families.sd import StableDiffusion
 from tinct_core.engine.order import Order
+from tinct_core.engine.outcome import Retreat
+from tinct_core.engine.parallel.peers import Peers
+from tinct_core.engine.progress import Reporter
 from tinct_core.engine.trainee import build_trainee
+from tinct_core.runs import Drawn
 
 
 def pictures_in(buckets, repeats=1):
@@ -28,12 +32,11 @@ def pictures_in(buckets, repeats=1):
 
 
 def batches_of(run, settings):
-    cache, model = settings.folder("cache"), model_of(run)
-    extra = [*run.manifest.class_pictures, *run.read(prior.Drawn).pictures]
+    model = model_of(run)
+    context = Context(run, settings.folder("cache"), model, CPU, Peers(), Reporter(run), Retreat())
+    extra = [*run.manifest.class_pictures, *run.read(Drawn).pictures]
     objective = model.load({}).objective(run.job.train)
-    return Batches(
-        run.job, run.manifest.pictures, extra, LatentCache(cache, model, CPU), TextCache(cache, model, CPU), objective
-    )
+    return Batches(run.job, run.manifest.pictures, extra, LatentCache(context), TextCache(context), objective)
 
 
 def count_calls(monkeypatch, owner, name):
@@ -42,14 +45,27 @@ def count_calls(monkeypatch, owner, name):
     return calls
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 3), st.integers(1, 7), st.integers(0, 9))
-def test_each_epoch_shows_each_picture_its_repeats_whatever_the_buckets(buckets, repeats, batch_size, seed):
-    pictures = pictures_in(buckets, repeats)
-    order, size = Order(pictures, batch_size, seed), sum(each.repeats for each in pictures)
+@pytest.mark.parametrize("seed", range(40))
+def test_each_epoch_shows_each_picture_its_repeats_whatever_the_buckets(seed):
+    chance = random.Random(seed)
+    pictures = pictures_in([chance.randint(1, 9) for _ in range(chance.randint(1, 4))], chance.randint(1, 3))
+    order, size = Order(pictures, chance.randint(1, 7), seed), sum(each.repeats for each in pictures)
     for epoch in (2, 0, 1):
         seen = Counter(order.at(epoch * size + index).file for index in range(size))
         assert seen == {each.file: each.repeats for each in pictures}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_batch_is_shared_among_any_ranks_in_equally_many_passes(seed):
+    chance = random.Random(seed)
+    pictures = pictures_in([5, 3, 1] if seed == 0 else [chance.randint(1, 5) for _ in range(chance.randint(1, 3))])
+    examples = [Example(1, slot, each, each.crop(), 0.1) for slot, each in enumerate(pictures)]
+    ranks, limit = chance.randint(1, 6), chance.randint(1, 4)
+    shares = [micro_batches(examples, limit, rank, ranks) for rank in range(ranks)]
+    groups = [group for share in shares for group in share]
+    assert len({len(share) for share in shares}) == 1
+    assert all(len(group) <= limit and len({each.crop.bucket for each in group}) == 1 for group in groups)
+    assert sorted(each.slot for group in groups for each in group if each.weight) == list(range(len(examples)))
 
 
 def test_epochs_are_shuffled_and_most_batches_lie_in_one_bucket():
@@ -136,10 +152,10 @@ def test_the_vae_never_runs_in_half_precision(train, monkeypatch):
 
 def test_missing_class_pictures_are_generated_once_and_reused(train, tmp_path, monkeypatch):
     given = write_photos(tmp_path / "class", sizes=[(64, 64)], captions=False, seed=50)
-    drawn = count_calls(monkeypatch, prior, "draw")
+    drawn = count_calls(monkeypatch, prior, "denoise")
     options = {"prompt": "a toy", "path": str(given), "images": 3}
     run = train(prior=options)
-    pictures = run.read(prior.Drawn).pictures
+    pictures = run.read(Drawn).pictures
     assert len(drawn) == len({each.sha256 for each in pictures}) == 2
     assert Image.open(run.picture_file(pictures[0])).size == (64, 64)
     assert [path.name for path in given.iterdir()] == ["0.png"]

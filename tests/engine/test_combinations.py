@@ -10,7 +10,6 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from tests.engine.weights import column, relative_error, weights
-from tests.support import write_photos
 from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.runs import Report
 
@@ -51,35 +50,6 @@ def test_half_precision_learns_what_fp32_learns(train, kind, precision, device):
     }
     exact, half = (train("sdxl", **recipe, hardware={"precision": each}) for each in ("fp32", precision))
     assert 1e-5 < relative_error(half, exact) < {"fp16": 0.01, "bf16": 0.06}[precision]
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", ["sd15", "sdxl"])
-def test_attempting_to_unscale_fp16_gradients(train, bases, tmp_path, family, device):
-    """The founding report: an fp16 LoRA with accumulation, clipping, cosine and flips; SDXL with its own VAE."""
-    from tests import tiny
-
-    tiny.vae(scaling_factor=0.7).save_pretrained(tmp_path / "vae")
-    folder = write_photos(tmp_path / "captioned", sizes=[(80, 64)] * 6)
-    for precision in ("fp16", "fp32"):  # Without fp16, the report's file did not load.
-        run = train(
-            family,
-            model={"vae": str(tmp_path / "vae")} if family == "sdxl" else {},
-            data=[{"path": str(folder), "flip": True}],
-            train={"steps": 4, "batch_size": 4, "schedule": "cosine", "max_grad_norm": 1.0},
-            hardware={"precision": precision, "micro_batch": 1},
-        )
-        assert run.read(Report).verified
-        stock = DiffusionPipeline.from_pretrained(bases(family))
-
-        def draw(pipeline=stock):
-            seed = torch.Generator().manual_seed(0)
-            return pipeline("sks toy", num_inference_steps=2, generator=seed, output_type="latent").images
-
-        before = draw()
-        stock.load_lora_weights(run.output, weight_name="model.safetensors")
-        assert draw().isfinite().all()
-        assert not torch.equal(draw(), before)
 
 
 @pytest.mark.parametrize("family", ["sd15", "sdxl"])

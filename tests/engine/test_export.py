@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.engine.weights import CPU, adapter, model_of
 from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.engine.export import formats
+from tinct_core.engine.export import verify as verify_module
 from tinct_core.engine.export.verify import verify
 from tinct_core.engine.families.sdxl import StableDiffusionXL
 from tinct_core.engine.trainee import Trainee
@@ -112,7 +113,7 @@ def test_the_verifier_fails_a_wrong_adapter(train, tampering):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_verifier_tells_right_from_wrong_in_half_precision_too(train, bases, kind, dtype):
     """As on a card too small for the model in fp32."""
-    run = train(method={"kind": kind, "text_encoder": True})
+    run = train(method={"kind": kind, "text_encoder": kind == "lora"})
     assert verify_again(run, dtype).problems == []
     if kind == "lora":
         tamper(run.output / "model.safetensors", TAMPERINGS["alpha equal to rank"][0])
@@ -148,3 +149,24 @@ def test_users_text_stays_text_in_the_card(train):
     code = "\n".join(line[4:] for line in card.text.splitlines() if line.startswith("    "))
     constants = compile(code, "card", "exec").co_consts
     assert {f"{name}.safetensors", "```'); exit('"} <= set(constants)
+
+
+def test_heavy_rounding_is_stated_and_exporting_again_in_fp32_ends_it(train):
+    job = {"into": "run", "method": {"kind": "full"}, "train": {"learning_rate": 2e-6}}
+    run = train(**job, output={"dtype": "bf16"})
+    assert all("Rounding to output.dtype" in file.read_text() for file in (run.output / "README.md", run.log_file))
+    run = train(**job, output={"dtype": "fp32"})
+    assert run.read(Report).verification.rounding == 0
+    assert "Rounding" not in (run.output / "README.md").read_text()
+
+
+def test_a_card_too_small_for_the_verifier_does_not_fail_a_good_file(train, monkeypatch):
+    probe = verify_module._probe
+
+    def on_a_small_card(family, exported, dtype):
+        if exported.device != CPU:
+            raise torch.OutOfMemoryError
+        return probe(family, exported, dtype)
+
+    monkeypatch.setattr(verify_module, "_probe", on_a_small_card)
+    assert train(hardware={"precision": "bf16"}).read(Report).verified

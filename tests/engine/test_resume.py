@@ -4,16 +4,18 @@ import errno
 import os
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.engine.weights import column, identical, weights
 from tinct_core.engine import checkpoint, preview
-from tinct_core.engine.train import Stopped
+from tinct_core.engine.families.base import Family
 from tinct_core.engine.trainee import Trainee
 from tinct_core.engine.update import Updater
-from tinct_core.errors import Failure, Refusal
+from tinct_core.errors import Failure, Refusal, Stopped
 from tinct_core.files import sha256
 from tinct_core.runs import Progress, Report
 
@@ -134,13 +136,13 @@ def test_old_checkpoints_are_pruned_and_a_damaged_one_is_passed_over(train):
     expected = weights(run)
     expected = {name: tensor.clone() for name, tensor in expected.items()}
     assert checkpoints(run) == ["step-000003", "step-000004"]
-    os.truncate(run.checkpoints / "step-000004" / "optimizer.safetensors", 5000)
+    os.truncate(run.checkpoints / "step-000004" / "optimizer-0000.safetensors", 5000)
     assert identical(weights(train(into="run", train={**options, "steps": 4})), expected)
     assert "Resuming after step 3" in run.log_file.read_text()
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(train, at_step, monkeypatch):
-    save_file = checkpoint.save_file
+    working = checkpoint.save_file
 
     def fill_disk(tensors, path):
         path.write_bytes(b"half")
@@ -152,7 +154,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, at_step, monkeypatc
         train(into="run", train=options)
     assert checkpoints(train.run) == ["step-000001"]
     assert not list(train.run.scratch.iterdir())
-    monkeypatch.setattr(checkpoint, "save_file", save_file)
+    monkeypatch.setattr(checkpoint, "save_file", working)
     assert identical(weights(train(into="run", train=options)), weights(train()))
 
 
@@ -188,7 +190,44 @@ def test_a_gradient_that_stays_infinite_stops_the_run(train, monkeypatch, precis
 
 
 def test_a_failed_preview_never_loses_the_run(train, at_step, monkeypatch):
-    at_step(3, lambda: monkeypatch.setattr(preview, "draw", lambda *_, **__: crash()))
+    at_step(3, lambda: monkeypatch.setattr(preview, "denoise", lambda *_, **__: crash()))
     run = train(samples={"prompts": ["a", "b"], "every": 2, "steps": 2})
     assert (run.read(Report).verified, run.read(Report).failed_previews) == (True, [3])
     assert sorted(path.stem for path in run.samples.iterdir()) == [f"step-00000{n}-0{i}" for n in "02" for i in "01"]
+
+
+def test_a_run_that_kept_nothing_starts_afresh_with_the_new_job_and_data(train, at_step, photos):
+    at_step(2, crash)
+    with pytest.raises(Failure):
+        train(into="run", train={"learning_rate": 100}, prior={"prompt": "a cat", "images": 1})
+    (photos / "0.txt").write_text("edited")
+    job = {"prior": {"prompt": "a toy", "images": 1}}
+    assert identical(weights(train(into="run", **job)), weights(train(**job)))
+
+
+def test_a_base_that_was_replaced_is_refused(train, bases, tmp_path):
+    base = shutil.copytree(bases("sd15"), tmp_path / "base")
+    train(into="run", model={"base": str(base)})
+    file = base / "unet" / "diffusion_pytorch_model.safetensors"
+    save_file({name: tensor * 2 for name, tensor in load_file(file).items()}, file)
+    with pytest.raises(Refusal, match="changed since the run began"):
+        train(into="run", model={"base": str(base)}, train={"steps": 4})
+
+
+def test_too_little_disk_for_the_checkpoints_is_refused_before_the_first_step(train, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(Refusal, match="keep_checkpoints"):
+        train()
+    assert column(train.run, "step") == []
+
+
+def test_a_vae_that_runs_out_of_memory_decodes_in_tiles(train, monkeypatch):
+    decode_latents = Family.decode_latents
+
+    def on_a_small_card(self, latents):
+        if not self.pipeline.vae.use_tiling:
+            raise torch.OutOfMemoryError
+        return decode_latents(self, latents)
+
+    monkeypatch.setattr(Family, "decode_latents", on_a_small_card)
+    assert len(list(train(samples={"prompts": ["a"], "steps": 2}).samples.iterdir())) == 2

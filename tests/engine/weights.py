@@ -4,11 +4,11 @@ import torch
 from safetensors.torch import load_file
 
 from tinct_core.engine.checkpoint import latest_checkpoint
-from tinct_core.engine.hardware import Device
+from tinct_core.engine.hardware import HOST
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.trainee import build_trainee
 
-CPU = Device(torch.device("cpu"), "CPU", "fp32")
+CPU = HOST
 
 
 def model_of(run):

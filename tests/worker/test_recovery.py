@@ -2,16 +2,11 @@
 
 import shutil
 
-import pytest
-
 from tests.service import alive, upload
 from tests.support import small_job, tinct, wait_for, write_job
-from tinct_core import gpus
-from tinct_core.errors import Refusal
 from tinct_core.files import sha256
 from tinct_core.jobs import State
 from tinct_core.queue import MAX_INTERRUPTIONS, interrupt
-from tinct_worker.worker import device_environments
 
 
 def test_a_job_survives_a_killed_engine_a_killed_slot_and_an_emptied_redis(start_server, bases, photos, tmp_path):
@@ -44,9 +39,22 @@ def test_interruptions_are_retried_a_bounded_number_of_times():
     assert "it was killed" in state.error
 
 
-def test_each_slot_gets_one_of_the_visible_gpus(monkeypatch):
-    monkeypatch.setattr(gpus, "_installed", lambda: [gpus.Gpu(f"GPU-{name}", "H100", (9, 0), 13000) for name in "abc"])
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-a")
-    assert device_environments(None) == [{"CUDA_VISIBLE_DEVICES": "GPU-c"}, {"CUDA_VISIBLE_DEVICES": "GPU-a"}]
-    with pytest.raises(Refusal, match="shows 2 GPU"):
-        device_environments(3)
+def test_a_job_on_two_devices_waits_for_both_and_survives_a_killed_rank(start_server, bases, photos):
+    server = start_server("--devices", "2")
+    dataset = upload(server.api, photos)
+
+    def submit(devices, steps):
+        options = {"train": {"steps": steps, "checkpoint_every": 5}, "hardware": {"devices": devices}}
+        return server.submit(small_job(bases("sd15"), dataset, **options))
+
+    small, large, too_large = submit(1, 10**6), submit(2, 40), submit(3, 1)
+    server.wait_for_step(small, 1)
+    assert server.job(large)["status"] == "queued"
+    server.api.post(f"/api/v1/jobs/{small}/cancel")
+    server.wait_for_step(large, 6)
+    server.running("spawn_main")[-1].kill()
+
+    assert server.wait_until_ended(large)["status"] == "succeeded"
+    assert "Rank 1 was ended by SIGKILL" in server.api.get(f"/api/v1/jobs/{large}/logs").text
+    assert server.api.get(f"/api/v1/jobs/{large}/artifacts/report.json").json()["world_size"] == 2
+    assert "the worker has 2" in server.wait_until_ended(too_large)["error"]

@@ -1,4 +1,4 @@
-"""`python -m tinct_worker.slot`: an RQ worker for one device, which the environment names."""
+"""`python -m tinct_worker.slot`: an RQ worker. A machine has one for each device, so that all can be busy."""
 
 import logging
 import os

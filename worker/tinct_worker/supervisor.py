@@ -6,13 +6,14 @@ import subprocess
 import threading
 from contextlib import ExitStack
 
-from tinct_core.errors import NotFound
+from tinct_core.errors import Lost, NotFound
 from tinct_core.jobs import State, SubmittedRun
-from tinct_core.processes import python_module, spawn, stop
+from tinct_core.processes import describe_signal, python_module, spawn, stop
 from tinct_core.queue import JobQueue, interrupt
 from tinct_core.runs import Progress, Report
 from tinct_core.settings import Settings
 from tinct_core.tail import last_lines
+from tinct_worker.devices import VARIABLE, Reservation, reserve
 
 POLL_SECONDS = 0.2
 SECONDS_TO_CANCEL = 15
@@ -31,25 +32,38 @@ def supervise(id: str) -> None:
             lock = stack.enter_context(run.lock())
         except (NotFound, FileNotFoundError, BlockingIOError):
             return  # Deleted since, or another process has it.
+        devices, needed = os.environ[VARIABLE].split(","), run.job.hardware.devices
+
+        def keep_waiting() -> bool:
+            return run.state.status == "queued" and not shutdown.wait(POLL_SECONDS)
+
+        reservation = stack.enter_context(reserve(queue.settings, devices, min(needed, len(devices)), keep_waiting))
         with run.changing_state() as state:
-            if state.status != "queued":
+            if state.status != "queued" or reservation is None:
                 return
+            if needed > len(devices):
+                state.status = "failed"
+                state.error = f"hardware.devices is {needed}, but the worker has {len(devices)}; lower it."
+                return
+            run.write(run.read(Report).model_copy(update={"error": None}))
             run.write(run.read(Progress).model_copy(update={"stage": "starting", "seconds_left": None}))
             state.status = "running"
 
-        exit_code = _run_engine(run, lock, shutdown)
+        exit_code = _run_engine(run, lock, reservation, shutdown)
         with run.changing_state() as state:
             _conclude(run, state, exit_code, shutting_down=shutdown.is_set())
     if state.status == "queued":
         queue.deliver(run, first=True)
 
 
-def _run_engine(run: SubmittedRun, lock: int, shutdown: threading.Event) -> int:
-    environment = {name: value for name, value in os.environ.items() if name not in SECRETS}
+def _run_engine(run: SubmittedRun, lock: int, reservation: Reservation, shutdown: threading.Event) -> int:
+    environment = {name: value for name, value in os.environ.items() if name not in SECRETS} | reservation.environment
     with run.log_file.open("ab") as log:
-        # The engine shares the lock, so the run stays locked for as long as any process trains it.
+        # The engine shares the locks, so the run and its devices stay locked for as long as it lives.
         command = python_module("tinct_core.engine", run.path)
-        engine = spawn(command, env=environment, stdout=log, stderr=subprocess.STDOUT, pass_fds=[lock])
+        engine = spawn(
+            command, env=environment, stdout=log, stderr=subprocess.STDOUT, pass_fds=[lock, *reservation.locks]
+        )
     grace = SECONDS_TO_CANCEL
     try:
         while engine.poll() is None and not run.state.cancel_requested:
@@ -67,13 +81,14 @@ def _conclude(run: SubmittedRun, state: State, exit_code: int, *, shutting_down:
         state.status = "succeeded"
     elif state.cancel_requested:
         state.status = "cancelled"
+    elif exit_code == Lost.EXIT_STATUS:
+        interrupt(state, report.error or "A rank was lost.")
     elif report.error:
         state.status, state.error = "failed", report.error
     elif shutting_down:
         state.status = "queued"
     elif exit_code < 0:
-        hint = ", which usually means that the machine ran out of memory" if -exit_code == signal.SIGKILL else ""
-        interrupt(state, f"the engine was ended by {signal.Signals(-exit_code).name}{hint}")
+        interrupt(state, f"The engine was ended by {describe_signal(-exit_code)}.")
     else:
         state.status = "failed"
         state.error = f"The engine ended with status {exit_code} and no verified model: {last_lines(run.log_file, 1)}"

@@ -10,14 +10,15 @@ from tinct_core.data.listing import MAX_FILES
 from tinct_core.errors import Refusal
 
 MAX_UNPACKED_BYTES = 50 * 2**30
-MAX_DEPTH = 32
+MAX_DEPTH = 12
+MAX_NAME_BYTES = 250  # Leaves room for the .txt of an edited caption.
 
 
 def store_file(field: str, name: str, content: IO[bytes], folder: Path) -> None:
     relative = PurePosixPath(name.replace("\\", "/"))
     if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
         raise Refusal.of(field, f"{name!r} is not a file name within the data set; rename it")
-    if len(relative.parts) > MAX_DEPTH or any(len(part.encode()) > 255 for part in relative.parts):
+    if len(relative.parts) > MAX_DEPTH or any(len(part.encode()) > MAX_NAME_BYTES for part in relative.parts):
         raise Refusal.of(field, f"{name!r} is too long a name; shorten it")
     path = folder / relative
     try:

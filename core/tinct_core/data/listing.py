@@ -11,6 +11,7 @@ from tinct_core.errors import Refusal
 from tinct_core.files import read_text
 from tinct_core.job import MAX_CAPTION_LENGTH
 
+RUN_MARK = ".tinct.lock"
 MAX_FILES = 200_000
 CAPTION_SUFFIXES = (".txt", ".caption")
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
@@ -73,6 +74,8 @@ def _walk(folder: Path) -> Iterator[tuple[Path, str | None]]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name.lower() in CLUTTER:
             yield path, "hidden, or made by the system"
+        elif (path / RUN_MARK).exists():
+            yield path, "a Tinct run, whose previews are not training data"
         elif path.is_dir():
             yield from [(path, "a link to a folder")] if path.is_symlink() else _walk(path)
         elif path.is_file() or not path.exists():  # A broken link is refused later, by name.

@@ -1,11 +1,12 @@
 """Decoding a picture into what a person sees when they open it: upright, in sRGB, on white."""
 
 import io
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 pillow_heif.register_heif_opener()
 
@@ -14,8 +15,18 @@ SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".heic", ".heif", ".avif"
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
 MAX_PIXELS = 250_000_000
 BACKGROUND = "white"
+UPRIGHT: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is below a 200-megapixel phone's; `decode` applies ours.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors store megabytes of history there.
 
 
 class BadPicture(Exception):
@@ -27,10 +38,15 @@ def decode(path: Path) -> Image.Image:
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise BadPicture(f"has more than {MAX_PIXELS // 10**6} megapixels; scale it down")
-            return _as_seen(ImageOps.exif_transpose(image))
+            image.load()  # First, since a TIFF turns itself upright as it loads.
+            # Not ImageOps.exif_transpose: it writes all tags anew, and fails on the odd ones that cameras leave.
+            turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
+            return _as_seen(image if turn is None else image.transpose(turn))
+    except BadPicture:
+        raise
     except UnidentifiedImageError:
         raise BadPicture("is not a picture that Tinct can read; replace or remove it") from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, ImageCms.PyCMSError) as error:
+    except Exception as error:  # The decoders raise errors of every kind.
         cause = getattr(error, "strerror", None) or error
         raise BadPicture(f"is damaged or unreadable ({cause}); replace or remove it") from None
 
@@ -52,8 +68,8 @@ def _to_srgb(image: Image.Image, embedded: bytes | None) -> Image.Image:
     mode = {"CMYK": "CMYK", "L": "L", "LA": "L", "1": "L"}.get(image.mode, "RGB")
     image = image.convert("RGBA" if image.mode in ("P", "PA") else mode).convert(mode)
     if embedded:
-        profile = ImageCms.ImageCmsProfile(io.BytesIO(embedded))
-        # Editors leave an RGB profile on a picture that they turned grey, and viewers ignore it.
-        if profile.profile.xcolor_space.strip() == mode.replace("L", "GRAY"):
+        # Viewers ignore a profile that is damaged, or that is for other channels than the picture has.
+        with suppress(OSError, ImageCms.PyCMSError):
+            profile = ImageCms.ImageCmsProfile(io.BytesIO(embedded))
             return ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB").apply(image)
     return image.convert("RGB")

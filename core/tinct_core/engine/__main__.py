@@ -4,13 +4,12 @@ import sys
 from pathlib import Path
 
 from tinct_core.engine.stages import execute
-from tinct_core.engine.train import Stopped
-from tinct_core.errors import Failure, Refusal
+from tinct_core.errors import Failure, Lost, Refusal, Stopped
 from tinct_core.runs import Run
 from tinct_core.settings import Settings
 
 if __name__ == "__main__":
     try:
         execute(Run(Path(sys.argv[1])), Settings.from_environment())
-    except (Failure, Refusal, Stopped):
-        sys.exit(1)  # The cause is in the log and the report.
+    except (Failure, Refusal, Stopped) as error:
+        sys.exit(Lost.EXIT_STATUS if isinstance(error, Lost) else 1)  # The cause is in the log and the report.

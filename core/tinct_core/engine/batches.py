@@ -1,13 +1,13 @@
 """The examples of each step, and their tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from tinct_core.data.buckets import Crop
+from tinct_core.data.buckets import Crop, Size
 from tinct_core.data.scan import Picture
 from tinct_core.engine.cache import LatentCache, TextCache
 from tinct_core.engine.chance import generator, normal
@@ -89,10 +89,22 @@ class Batches:
         return self.objective.draw(mean + deviation * normal(chance, mean.shape), chance)
 
 
-def micro_batches(examples: Sequence[Example], limit: int) -> list[list[Example]]:
-    """The examples in groups of one bucket and at most `limit`."""
-    groups = []
-    for _, same in groupby(sorted(examples, key=lambda each: each.crop.bucket), lambda each: each.crop.bucket):
-        members = list(same)
-        groups += [members[first : first + limit] for first in range(0, len(members), limit)]
-    return groups
+def micro_batches(examples: Sequence[Example], limit: int, rank: int = 0, ranks: int = 1) -> list[list[Example]]:
+    """One rank's examples, in groups of one bucket and at most `limit`.
+
+    Every rank gets as many groups, since each pass may hold collectives. One that falls short repeats an example at
+    weight zero.
+    """
+    ordered, count = sorted(examples, key=_bucket), len(examples)
+    shares = [_cut(ordered[count * each // ranks : count * (each + 1) // ranks], limit) for each in range(ranks)]
+    fillers = max(map(len, shares)) - len(shares[rank])
+    return shares[rank] + [[replace(ordered[0], weight=0.0)] for _ in range(fillers)]
+
+
+def _bucket(example: Example) -> Size:
+    return example.crop.bucket
+
+
+def _cut(ordered: Sequence[Example], limit: int) -> list[list[Example]]:
+    runs = [list(same) for _, same in groupby(ordered, _bucket)]
+    return [same[first : first + limit] for same in runs for first in range(0, len(same), limit)]

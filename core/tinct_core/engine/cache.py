@@ -1,10 +1,10 @@
 """Latents and text embeddings on disk, keyed by all that decides their values and shared between runs."""
 
 import hashlib
-import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,15 +14,13 @@ from torch import Tensor
 from tinct_core.data.buckets import Crop, apply_crop
 from tinct_core.data.pictures import decode
 from tinct_core.data.scan import Picture
+from tinct_core.engine.context import Context
 from tinct_core.engine.families.base import Conditioning
-from tinct_core.engine.hardware import Device, release_memory
-from tinct_core.engine.loading import ModelFiles
-from tinct_core.engine.progress import Reporter
+from tinct_core.engine.hardware import release_memory
 from tinct_core.errors import Failure
 from tinct_core.files import atomic_file
-from tinct_core.runs import Run
 
-log = logging.getLogger(__name__)
+Item = TypeVar("Item")
 
 # Raise it whenever decoding, cropping or encoding gives other values for the same key.
 VERSION = 1
@@ -39,13 +37,18 @@ def _store(path: Path, tensors: dict[str, Tensor], source: str) -> None:
         save_file({name: tensor[0].cpu().contiguous() for name, tensor in tensors.items()}, partial)
 
 
+def _own_missing(context: Context, entries: Mapping[Path, Item]) -> list[tuple[Path, Item]]:
+    """Shared out before looking at the disk, which the other ranks are changing."""
+    return [(path, item) for path, item in context.peers.own_share(list(entries.items())) if not path.exists()]
+
+
 class LatentCache:
-    def __init__(self, root: Path, model: ModelFiles, device: Device) -> None:
-        self._folder, self._model, self._device = root / "latents", model, device
-        self._encoder = (model.base.family, model.fingerprint(["vae"]))
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._encoder = (context.model.base.family, context.model.fingerprint(["vae"]))
 
     def _path(self, picture: Picture, crop: Crop) -> Path:
-        return entry(self._folder, ".safetensors", self._encoder, picture.sha256, crop)
+        return entry(self._context.cache / "latents", ".safetensors", self._encoder, picture.sha256, crop)
 
     def get(self, picture: Picture, crop: Crop) -> tuple[Tensor, Tensor]:
         """The mean and the deviation of the picture's latents."""
@@ -53,46 +56,45 @@ class LatentCache:
         return stored["mean"], stored["deviation"]
 
     @torch.no_grad()
-    def fill(self, run: Run, pictures: Iterable[Picture], reporter: Reporter) -> None:
-        views = [(each, each.crop(flipped=flipped)) for each in pictures for flipped in {False, each.flip}]
-        missing = {path: view for view in views if not (path := self._path(*view)).exists()}
-        if not missing:
-            return
-        family = self._model.load({"vae": torch.float32}, self._device.place)
-        for path, (picture, crop) in reporter.each("encoding pictures", missing.items()):
-            pixels = torch.from_numpy(np.array(apply_crop(decode(run.picture_file(picture)), crop)))
-            mean, deviation = family.encode_images(pixels.permute(2, 0, 1)[None].to(self._device.place) / 127.5 - 1)
-            _store(path, {"mean": mean, "deviation": deviation}, picture.file)
-        del family
-        release_memory()
+    def fill(self, pictures: Iterable[Picture]) -> None:
+        context, place = self._context, self._context.device.place
+        views = [(each, each.crop(flipped=flipped)) for each in pictures for flipped in (False, each.flip)]
+        if missing := _own_missing(context, {self._path(*view): view for view in views}):
+            family = context.model.load({"vae": torch.float32}, place)
+            for path, (picture, crop) in context.reporter.each("encoding pictures", missing):
+                pixels = torch.from_numpy(np.array(apply_crop(decode(context.run.picture_file(picture)), crop)))
+                mean, deviation = family.encode_images(pixels.permute(2, 0, 1)[None].to(place) / 127.5 - 1)
+                _store(path, {"mean": mean, "deviation": deviation}, picture.file)
+            del family
+            release_memory()
+        context.peers.barrier()
 
 
 class TextCache:
-    def __init__(self, root: Path, model: ModelFiles, device: Device) -> None:
-        self._folder, self._model, self._device = root / "text", model, device
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
     @cached_property
     def key(self) -> tuple[object, ...]:
         """All that decides an embedding, other than its caption."""
-        model, family = self._model, self._model.base.entry
+        model, family = self._context.model, self._context.model.base.entry
         weights = model.fingerprint([*family.text_encoders, *family.tokenizers])
-        return family.name, weights, model.options.clip_skip, self._device.precision
+        return family.name, weights, model.options.clip_skip, self._context.device.precision
 
     def _path(self, caption: str) -> Path:
-        return entry(self._folder, ".safetensors", self.key, caption)
+        return entry(self._context.cache / "text", ".safetensors", self.key, caption)
 
     def get(self, captions: Sequence[str]) -> Conditioning:
         stored = [load_file(self._path(caption)) for caption in captions]
         return {name: torch.stack([each[name] for each in stored]) for name in stored[0]}
 
     @torch.no_grad()
-    def fill(self, captions: Iterable[str], reporter: Reporter) -> None:
-        missing = {path: caption for caption in captions if not (path := self._path(caption)).exists()}
-        if not missing:
-            return
-        encoders = dict.fromkeys(self._model.base.entry.text_encoders, self._device.dtype)
-        family = self._model.load(encoders, self._device.place)
-        for path, caption in reporter.each("encoding captions", missing.items()):
-            _store(path, family.encode_text([caption]), repr(caption))
-        del family
-        release_memory()
+    def fill(self, captions: Iterable[str]) -> None:
+        context, model, device = self._context, self._context.model, self._context.device
+        if missing := _own_missing(context, {self._path(caption): caption for caption in captions}):
+            family = model.load(dict.fromkeys(model.base.entry.text_encoders, device.dtype), device.place)
+            for path, caption in context.reporter.each("encoding captions", missing):
+                _store(path, family.encode_text([caption]), repr(caption))
+            del family
+            release_memory()
+        context.peers.barrier()

@@ -1,7 +1,11 @@
-"""Checkpoints: the whole state by parameter name. One is complete on disk before any older one goes."""
+"""Checkpoints: the whole state by parameter name, so that any layout can continue what another began.
+
+One is complete on disk before any older one goes. Tensors pass through memory a few at a time in both directions.
+"""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,30 +14,38 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from tinct_core.engine.parallel.peers import Peers
 from tinct_core.errors import Failure
 from tinct_core.files import atomic_folder, remove_folder, sync
 from tinct_core.runs import Run
 
 log = logging.getLogger(__name__)
 
-WEIGHTS, OPTIMIZER, COUNTERS = "weights.safetensors", "optimizer.safetensors", "counters.json"
+INDEX = "index.json"
+FILE_BYTES = 64 * 2**20
 
 
 class Counters(BaseModel):
     """The state of training that is not a tensor."""
 
-    format: int = 1
     loss_scale: float = 2.0**16
     steps_at_scale: int = 0
     parts_with_gradient: list[str] = []
+
+
+class Index(BaseModel):
+    format: int = 1
+    counters: Counters
+    weights: list[str]
+    optimizer: list[str]
 
 
 @dataclass(frozen=True)
 class TrainingState:
     step: int
     counters: Counters
-    weights: Mapping[str, Tensor]
-    optimizer: Mapping[str, Mapping[str, Tensor]]
+    weights: Iterable[tuple[str, Tensor]]
+    optimizer: Iterable[tuple[str, str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -45,26 +57,34 @@ class Checkpoint:
         return int(self.path.name.removeprefix("step-"))
 
     @property
+    def index(self) -> Index:
+        return Index.model_validate_json((self.path / INDEX).read_bytes())
+
+    @property
     def counters(self) -> Counters:
-        return Counters.model_validate_json((self.path / COUNTERS).read_bytes())
+        return self.index.counters
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return self._tensors(WEIGHTS)
+        return self._tensors(self.index.weights)
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
         """The parameter's name, the optimizer's name for the value, and the value."""
-        for label, tensor in self._tensors(OPTIMIZER):
+        for label, tensor in self._tensors(self.index.optimizer):
             name, _, key = label.rpartition(":")
             yield name, key, tensor
 
-    def _tensors(self, name: str) -> Iterator[tuple[str, Tensor]]:
-        with safe_open(self.path / name, "pt") as file:
-            for label in file.keys():  # noqa: SIM118 (not a dict)
-                yield label, file.get_tensor(label)
+    def _tensors(self, files: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """They are mapped, not read, so the ranks of a machine share their memory."""
+        for name in files:
+            with safe_open(self.path / name, "pt") as file:
+                for label in file.keys():  # noqa: SIM118 (not a dict)
+                    yield label, file.get_tensor(label)
 
     def is_whole(self) -> bool:
         try:
-            next(self.weights(), None), next(self.optimizer_state(), None), self.counters
+            for name in (*self.index.weights, *self.index.optimizer):
+                with safe_open(self.path / name, "pt"):
+                    pass
         except (OSError, SafetensorError, ValueError) as error:
             log.warning("Passing over the damaged checkpoint %s: %s", self.path.name, error)
             return False
@@ -81,20 +101,70 @@ def latest_checkpoint(run: Run) -> Checkpoint | None:
     return next(filter(Checkpoint.is_whole, reversed(_stored(run))), None)
 
 
-def save_checkpoint(run: Run, state: TrainingState) -> Checkpoint:
-    if broken := next((name for name, tensor in state.weights.items() if not tensor.isfinite().all()), None):
-        raise Failure(f"Step {state.step} made {broken} NaN or infinite, so it was not saved. Lower the learning rate.")
-
-    sync(run.metrics_file)  # After a power cut, the metrics must reach at least as far as the checkpoint.
-    path = run.checkpoints / f"step-{state.step:06d}"
-    with atomic_folder(path, run.scratch) as folder:
-        save_file(dict(state.weights), folder / WEIGHTS)
-        labelled = {f"{name}:{key}": value for name, values in state.optimizer.items() for key, value in values.items()}
-        save_file(labelled, folder / OPTIMIZER)
-        (folder / COUNTERS).write_text(state.counters.model_dump_json())
-
-    # One with a later step is a damaged one that was passed over. It must not push this one out.
-    earlier = [checkpoint for checkpoint in _stored(run) if checkpoint.step <= state.step]
-    for checkpoint in earlier[: -run.job.train.keep_checkpoints]:
-        remove_folder(checkpoint.path, run.scratch)
+def shared_checkpoint(run: Run, peers: Peers) -> Checkpoint | None:
+    """The first machine's latest, on every rank. The other machines get a copy in their scratch folder."""
+    latest = latest_checkpoint(run) if peers.is_first else None
+    name, *files = peers.share(
+        [latest.path.name, INDEX, *latest.index.weights, *latest.index.optimizer] if latest else [""]
+    )
+    if not name:
+        return None
+    path = (run.scratch if peers.topology.machine else run.checkpoints) / Path(name).name
+    for file in files:
+        peers.share_file(path / Path(file).name)
     return Checkpoint(path)
+
+
+def save_checkpoint(run: Run, peers: Peers, state: TrainingState) -> None:
+    """Every rank helps to gather, and the first writes."""
+    path = run.checkpoints / f"step-{state.step:06d}"
+    with atomic_folder(path, run.scratch) if peers.is_first else nullcontext() as folder:
+        index = Index(
+            counters=state.counters,
+            weights=_write(_finite(state), folder, "weights", peers),
+            optimizer=_write(
+                ((f"{name}:{key}", each) for name, key, each in state.optimizer), folder, "optimizer", peers
+            ),
+        )
+        if folder:
+            sync(run.metrics_file)  # After a power cut, the metrics must reach at least as far as the checkpoint.
+            (folder / INDEX).write_text(index.model_dump_json())
+
+    if peers.is_first:
+        # One with a later step is a damaged one that was passed over. It must not push this one out.
+        earlier = [checkpoint for checkpoint in _stored(run) if checkpoint.step <= state.step]
+        for checkpoint in earlier[: -run.job.train.keep_checkpoints]:
+            remove_folder(checkpoint.path, run.scratch)
+    peers.barrier()
+
+
+def _finite(state: TrainingState) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in state.weights:
+        if not tensor.isfinite().all():
+            raise Failure(
+                f"Step {state.step} made {name} NaN or infinite and was not saved. Train a new run at a lower rate."
+            )
+        yield name, tensor
+
+
+def _write(tensors: Iterable[tuple[str, Tensor]], folder: Path | None, stem: str, peers: Peers) -> list[str]:
+    files: list[str] = []
+    for group in _groups(tensors, keep=folder is not None):
+        files.append(f"{stem}-{len(files):04d}.safetensors")
+        if folder:
+            save_file(group, folder / files[-1])
+        peers.barrier()  # Or the others would wait out a slow disk inside the next gather.
+    return files
+
+
+def _groups(tensors: Iterable[tuple[str, Tensor]], *, keep: bool) -> Iterator[dict[str, Tensor]]:
+    group, size = {}, 0
+    for name, tensor in tensors:
+        if keep:
+            group[name] = tensor.to("cpu", copy=True).contiguous()  # Optimizers share tensors, which files cannot.
+        size += tensor.nbytes
+        if size >= FILE_BYTES:
+            yield group
+            group, size = {}, 0
+    if size:
+        yield group

@@ -8,7 +8,7 @@ from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNe
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
-from tinct_core.engine.progress import hide_loading_bars
+from tinct_core.engine.logs import hide_loading_bars
 from tinct_core.errors import Refusal
 from tinct_core.files import atomic_folder
 from tinct_core.models import Source

@@ -1,6 +1,7 @@
 """The device, the precision and the use of memory: all that decides how fast, and nothing of what is learned."""
 
 import gc
+import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -33,23 +34,30 @@ class Device:
             torch.cuda.synchronize(self.place)
 
 
-def choose_device(hardware: Hardware) -> Device:
-    if not _cuda_works():
+HOST = Device(torch.device("cpu"), "CPU", "fp32")
+
+
+def choose_device(hardware: Hardware, index: int = 0) -> Device:
+    if torch.cuda.is_available() and torch.cuda.device_count() < hardware.devices:
+        cause = f"is {hardware.devices}, but this machine shows {torch.cuda.device_count()} GPU(s)"
+        raise Refusal.of("hardware.devices", cause)
+    if not _cuda_works(index):
         if gpus := visible_gpus():
             raise Refusal.of("GPU", _advice(gpus[0]))
-        return Device(torch.device("cpu"), "CPU", "fp32" if hardware.precision == "auto" else hardware.precision)
+        return HOST if hardware.precision == "auto" else replace(HOST, precision=hardware.precision)
 
     name, has_bf16 = torch.cuda.get_device_name(), torch.cuda.is_bf16_supported(including_emulation=False)
     if hardware.precision == "bf16" and not has_bf16:
         raise Refusal.of("hardware.precision", f"the {name} has no bf16; use fp16 or auto")
     best: Precision = "bf16" if has_bf16 else "fp16"
-    return Device(torch.device("cuda"), name, best if hardware.precision == "auto" else hardware.precision)
+    return Device(torch.device("cuda", index), name, best if hardware.precision == "auto" else hardware.precision)
 
 
-def _cuda_works() -> bool:
+def _cuda_works(index: int) -> bool:
     if not torch.cuda.is_available():
         return False
     try:
+        torch.cuda.set_device(index)
         # A build without code for this GPU says that CUDA is available, and fails at the first kernel.
         return bool(torch.ones(1, device="cuda").add(1).item())
     except RuntimeError as error:
@@ -87,16 +95,19 @@ class MemoryPlan:
     gradient_checkpointing: bool
 
     @classmethod
-    def first(cls, job: Job, device: Device) -> "MemoryPlan":
-        """The fastest plan that the job allows."""
+    def first(cls, job: Job, device: Device, steps_down: int) -> "MemoryPlan":
+        """The fastest plan that the job allows, less the steps that earlier attempts had to take."""
         asked = job.hardware
-        examples = job.train.batch_size * (2 if job.prior else 1)
+        examples = math.ceil(job.examples_per_step / asked.world_size)
         fits = CPU_PIXELS // job.train.resolution**2 if device.place.type == "cpu" else examples
-        return cls(
+        plan = cls(
             asked,
             min(examples, max(1, fits) if asked.micro_batch == "auto" else asked.micro_batch),
             fits == 0 if asked.gradient_checkpointing == "auto" else asked.gradient_checkpointing,
         )
+        for _ in range(steps_down):
+            plan = plan.smaller() or plan
+        return plan
 
     def smaller(self) -> "MemoryPlan | None":
         if self.asked.micro_batch == "auto" and self.micro_batch > 1:

@@ -1,54 +1,68 @@
-"""Previews on fixed seeds, so that steps can be compared."""
+"""Previews on fixed seeds, so that steps can be compared. One that fails is recorded, and training goes on."""
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from tinct_core.engine.cache import TextCache
+from tinct_core.engine.context import Context
 from tinct_core.engine.hardware import release_memory
-from tinct_core.engine.progress import Reporter
-from tinct_core.engine.sampling import draw
-from tinct_core.engine.trainee import Trainee
+from tinct_core.engine.outcome import StartAgain
+from tinct_core.engine.parallel.strategy import Strategy
+from tinct_core.engine.sampling import decode, denoise
 from tinct_core.files import atomic_file
-from tinct_core.runs import Run
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Previews:
-    run: Run
-    trainee: Trainee
+    context: Context
+    strategy: Strategy
     text: TextCache | None
-    reporter: Reporter
 
     def draw_if_due(self, step: int) -> None:
-        """A preview that fails is recorded, and training goes on."""
-        samples = self.run.job.samples
-        if not samples.prompts or (step % samples.every and step != self.run.steps):
+        context, samples = self.context, self.context.run.job.samples
+        if not samples.prompts or (step % samples.every and step != context.run.steps):
             return
         try:
-            for index, prompt in enumerate(samples.prompts):
-                self._draw(step, index, prompt)
+            if not context.retreat.previews:
+                context.reporter.preview_failed(step)
+            elif context.peers.is_first or self.strategy.shards_weights:
+                self._save(step, self._denoise_all(step))
+        except StartAgain:
+            raise
         except Exception:
             log.exception("The preview at step %d failed; training goes on.", step)
-            self.reporter.preview_failed(step)
+            context.reporter.preview_failed(step)
         release_memory()
+        context.peers.barrier()
 
     @torch.no_grad()
-    def _draw(self, step: int, index: int, prompt: str) -> None:
-        job, family, device = self.run.job, self.trainee.family, self.trainee.device
+    def _denoise_all(self, step: int) -> list[Tensor]:
+        prompts, retreat = self.context.run.job.samples.prompts, self.context.retreat
+        try:
+            return [self.strategy.trainee(partial(self._denoise, *each)) for each in enumerate(prompts)]
+        except Exception as error:
+            if not self.strategy.shards_weights:
+                raise
+            # The others are waiting for this rank's shards, in the middle of the model.
+            message = f"The preview at step {step} failed, so no more are drawn."
+            raise StartAgain(message, retreat.model_copy(update={"previews": False})) from error
+
+    def _denoise(self, index: int, prompt: str) -> Tensor:
+        job, family, device = self.context.run.job, self.strategy.trainee.family, self.context.device
         with device.autocast():
             text = self.text.get([prompt, ""]) if self.text else family.encode_text([prompt, ""])
-        picture = draw(
-            family,
-            text,
-            device,
-            size=job.train.resolution,
-            steps=job.samples.steps,
-            guidance=job.samples.guidance,
-            seed=job.seed + index,
+        size, samples = job.train.resolution, job.samples
+        return denoise(
+            family, text, device, size, steps=samples.steps, guidance=samples.guidance, seed=job.seed + index
         )
-        with atomic_file(self.run.samples / f"step-{step:06d}-{index:02d}.png") as partial:
-            picture.save(partial, "PNG")
+
+    def _save(self, step: int, drawn: list[Tensor]) -> None:
+        for index, latents in enumerate(drawn if self.context.peers.is_first else ()):
+            with atomic_file(self.context.run.samples / f"step-{step:06d}-{index:02d}.png") as file:
+                decode(self.strategy.trainee.family, latents).save(file, "PNG")

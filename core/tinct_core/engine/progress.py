@@ -1,15 +1,13 @@
-"""Telling the outside how the run is going: the log, the metrics, the report and the progress bar."""
+"""Telling the outside how the run is going: the metrics, the report and the progress bar."""
 
 import json
 import logging
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import diffusers
-import transformers
+from pydantic import BaseModel
 from tqdm import tqdm
 
 from tinct_core.files import write_text
@@ -31,53 +29,40 @@ class Metrics(NamedTuple):
     grad_norm: float
 
 
-def hide_loading_bars() -> None:
-    for library in (diffusers, transformers):
-        library.utils.logging.disable_progress_bar()
-
-
-@contextmanager
-def logging_to(file: Path) -> Iterator[None]:
-    hide_loading_bars()
-    handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logger = logging.getLogger("tinct_core")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        with suppress(OSError):  # On a full disk, that must not hide the cause.
-            handler.close()
-
-
 class Reporter:
-    def __init__(self, run: Run) -> None:
-        self._run, self._progress = run, run.read(Progress)
-        self._report = Report(failed_previews=run.read(Report).failed_previews)
+    """The launcher and the first rank take turns at the same files. The other ranks' reporters are silent."""
+
+    def __init__(self, run: Run, *, silent: bool = False) -> None:
+        self._run, self._silent = run, silent
+        self._progress = Progress()
         self._meter: _Meter | None = None
         self._written = 0.0
 
+    def _write(self, record: BaseModel) -> None:
+        if not self._silent:
+            self._run.write(record)
+
+    def begin(self) -> None:
+        self.report(verified=False, verification=None, error=None)
+
     def report(self, **fields: Any) -> None:
-        self._report = self._report.model_copy(update=fields)
-        self._run.write(self._report)
+        self._write(self._run.read(Report).model_copy(update=fields))
 
     def preview_failed(self, step: int) -> None:
-        self.report(failed_previews=sorted({*self._report.failed_previews, step}))
+        self.report(failed_previews=sorted({*self._run.read(Report).failed_previews, step}))
 
     def fail(self, cause: str, error: Exception | None = None) -> None:
-        log.error("%s", cause, exc_info=error, extra={"ends_run": True})
+        log.error("%s", cause, exc_info=error, extra={"console": False})  # The command prints it last.
         with suppress(OSError):
             self.report(error=cause)
 
     def stage(self, name: str) -> None:
-        self._progress.stage, self._progress.seconds_left = name, None
-        self._run.write(self._progress)
+        self._progress = Progress(stage=name, step=self._run.read(Progress).step)
+        self._write(self._progress)
 
     def each(self, stage: str, items: Collection[Item]) -> Iterator[Item]:
         self.stage(stage)
-        with _Meter(stage, 0, len(items)) as meter:
+        with _Meter(stage, 0, len(items), self._silent) as meter:
             for item in items:
                 yield item
                 self._publish(meter.advance())
@@ -86,19 +71,22 @@ class Reporter:
     def training(self, done: int) -> Iterator[None]:
         """Forgets the steps after `done`, which are about to be trained again."""
         kept = (row for row in self._run.metrics() if row["step"] <= done)
-        write_text(self._run.metrics_file, "".join(json.dumps(row) + "\n" for row in kept))
-        self.report(failed_previews=[step for step in self._report.failed_previews if step < done])
-        self._progress.step = done
-        self.stage("training")
-        with _Meter("training", done, self._run.steps) as self._meter:
+        if not self._silent:
+            write_text(self._run.metrics_file, "".join(json.dumps(row) + "\n" for row in kept))
+        self.report(failed_previews=[step for step in self._run.read(Report).failed_previews if step < done])
+        self._progress = Progress(stage="training", step=done)
+        self._write(self._progress)
+        with _Meter("training", done, self._run.steps, self._silent) as self._meter:
             try:
                 yield
             finally:
                 with suppress(OSError):
-                    self._run.write(self._progress)
+                    self._write(self._progress)
 
     def record(self, metrics: Metrics) -> None:
         assert self._meter is not None
+        if self._silent:
+            return
         with self._run.metrics_file.open("a") as file:
             file.write(json.dumps(metrics._asdict()) + "\n")
         self._progress.step = metrics.step
@@ -107,17 +95,19 @@ class Reporter:
     def _publish(self, seconds_left: float) -> None:
         self._progress.seconds_left = round(seconds_left, 1)
         if time.monotonic() - self._written > SECONDS_BETWEEN_PROGRESS_FILES:
-            self._run.write(self._progress)
+            self._write(self._progress)
             self._written = time.monotonic()
 
 
 class _Meter:
     """A bar on a terminal, and a line in the log now and then."""
 
-    def __init__(self, stage: str, done: int, total: int) -> None:
+    def __init__(self, stage: str, done: int, total: int, silent: bool) -> None:
         self._stage, self._first, self._done, self._total = stage.capitalize(), done, done, total
         self._started = self._logged = time.monotonic()
-        self._bar = tqdm(desc=self._stage, initial=done, total=total, disable=None, leave=False, dynamic_ncols=True)
+        self._bar = tqdm(
+            desc=self._stage, initial=done, total=total, disable=silent or None, leave=False, dynamic_ncols=True
+        )
 
     def __enter__(self) -> "_Meter":
         return self
@@ -135,5 +125,5 @@ class _Meter:
         if now - self._logged > SECONDS_BETWEEN_LOG_LINES or self._done == self._total:
             self._logged = now
             details = filter(None, [f"{self._done}/{self._total}", note, f"{tqdm.format_interval(left)} left"])
-            log.info("%s: %s", self._stage, ", ".join(details), extra={"progress": True})
+            log.info("%s: %s", self._stage, ", ".join(details), extra={"console": self._bar.disable})
         return left

@@ -2,40 +2,52 @@
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from tinct_core.engine.families.base import Conditioning, Family
 from tinct_core.engine.hardware import Device
 
 
 @torch.no_grad()
-def draw(
-    family: Family, text: Conditioning, device: Device, *, size: int, steps: int, guidance: float, seed: int
-) -> Image.Image:
-    """`text` holds the prompt, then the negative prompt. The VAE is on the device only meanwhile."""
+def denoise(
+    family: Family, text: Conditioning, device: Device, size: int, *, steps: int, guidance: float, seed: int
+) -> Tensor:
+    """The picture's latents. `text` holds the prompt, then the negative prompt."""
     text = {name: tensor.to(device.place, torch.float32) for name, tensor in text.items()}
-    prompts = {name: tensor[:1] for name, tensor in text.items()}
-    negatives = {f"negative_{name}": tensor[1:] for name, tensor in text.items()}
     pipeline, chance = family.pipeline, torch.Generator().manual_seed(seed)
+    # Drawn here in fp32, or each precision would start from other noise.
     side = size // pipeline.vae_scale_factor
     noise = torch.randn(1, pipeline.vae.config.latent_channels, side, side, generator=chance)
+    with device.autocast():
+        latents: Tensor = pipeline(
+            **{name: tensor[:1] for name, tensor in text.items()},
+            **{f"negative_{name}": tensor[1:] for name, tensor in text.items()},
+            latents=noise,
+            generator=chance,
+            width=size,
+            height=size,
+            num_inference_steps=steps,
+            guidance_scale=guidance,
+            output_type="latent",  # Decoded outside autocast: SDXL's VAE overflows in fp16.
+        ).images
+    return latents.float()
+
+
+@torch.no_grad()
+def decode(family: Family, latents: Tensor) -> Image.Image:
+    """The VAE is on the device only meanwhile."""
     try:
-        pipeline.vae.to(device.place)
-        with device.autocast():
-            latents = pipeline(
-                **prompts,
-                **negatives,
-                latents=noise,
-                generator=chance,
-                width=size,
-                height=size,
-                num_inference_steps=steps,
-                guidance_scale=guidance,
-                output_type="latent",
-            ).images
-        pixels = family.decode_latents(latents.float())  # Outside autocast: SDXL's VAE overflows in fp16.
+        family.pipeline.vae.to(latents.device)
+        try:
+            pixels = family.decode_latents(latents)
+        except torch.OutOfMemoryError:  # At 1024 px it takes 3 GiB at once.
+            family.pipeline.vae.enable_tiling()
+            pixels = None
+        if pixels is None:  # Outside the handler, whose traceback would hold on to the memory.
+            pixels = family.decode_latents(latents)
     finally:
-        pipeline.vae.to("cpu")
+        family.pipeline.vae.to("cpu")
     if not pixels.isfinite().all():
         raise FloatingPointError("the picture holds NaN or infinity")
-    picture: Image.Image = pipeline.image_processor.postprocess(pixels)[0]
+    picture: Image.Image = family.pipeline.image_processor.postprocess(pixels)[0]
     return picture

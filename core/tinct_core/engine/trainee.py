@@ -1,7 +1,7 @@
 """The one module that holds all that trains, and whose forward pass is the loss."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tinct_core.engine.batches import Batch
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.families.base import Family
-from tinct_core.engine.hardware import Device
+from tinct_core.engine.hardware import DTYPES, Device
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.methods import make_trainable, trains_base
 from tinct_core.job import Job
@@ -19,15 +19,24 @@ from tinct_core.recipe import learning_rates
 class Trainee(nn.Module):
     """It stays in eval mode: dropout would draw from the global generator, which no two layouts share."""
 
-    def __init__(self, family: Family, parts: Iterable[str], device: Device) -> None:
+    def __init__(self, family: Family, parts: Iterable[str], trained_whole: Iterable[str], device: Device) -> None:
         super().__init__()
         self.family, self.device = family, device
+        self.computed_in: str | None = None
+        """The precision that the last forward pass really had."""
         for part in parts:
             self.add_module(part, family.part(part))
+        # Layers that a full fine-tune leaves frozen still run, and must take their neighbours' format.
+        self._beside_trained = {each for part in trained_whole for each in family.part(part).parameters()}
         self.eval()
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Each example's weighted loss."""
+    def forward(self, batch: Batch | Callable[[], Tensor]) -> Tensor:
+        """Each example's weighted loss.
+
+        A preview passes a function that runs the parts, since sharded weights are at hand only within this call.
+        """
+        if callable(batch):
+            return batch()
         place = self.device.place
         with self.device.autocast():
             if batch.text is None:
@@ -35,17 +44,42 @@ class Trainee(nn.Module):
             else:
                 text = {name: tensor.to(place) for name, tensor in batch.text.items()}
             prediction = self.family.predict(batch.latents.to(place), batch.timesteps.to(place), text, batch.crops)
+        self.computed_in = next((name for name, dtype in DTYPES.items() if dtype == prediction.dtype), None)
         errors = (prediction.float() - batch.targets.to(place)).square().flatten(1).mean(1)
         return errors * batch.weights.to(place)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
-    @torch.no_grad()
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+    def blocks(self) -> list[nn.Module]:
+        """The repeated blocks, inner ones first, which the models' authors say may be sharded one by one."""
+        found = []
+        for part in self.children():
+            names = getattr(part, "_no_split_modules", ())
+            found += [module for module in part.modules() if type(module).__name__ in names]
+        return found[::-1]
+
+    def place(
+        self,
+        module: nn.Module,
+        trained: torch.dtype = torch.float32,
+        skip: Callable[[nn.Parameter], bool] = lambda parameter: False,
+    ) -> None:
+        """Brings weights from their files to the device and into their formats, a tensor at a time."""
+        place = self.device.place
+        for parameter in module.parameters():
+            if not skip(parameter):
+                dtype = trained if parameter.requires_grad or parameter in self._beside_trained else self.device.dtype
+                parameter.data = parameter.data.to(place, dtype, copy=parameter.requires_grad)
+        for buffer in module.buffers():
+            buffer.data = buffer.data.to(place)
+
+    def use_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Takes these tensors as they are, with no copy, for all that trains."""
         remaining = self.trainable()
         for name, tensor in weights:
-            remaining.pop(name).copy_(tensor)
+            parameter = remaining.pop(name)
+            parameter.data = tensor.view_as(parameter)
         if remaining:
             raise KeyError(f"the checkpoint has no {next(iter(remaining))}")
 
@@ -64,19 +98,19 @@ class Trainee(nn.Module):
 def assemble(job: Job, model: ModelFiles, dtypes: Mapping[str, torch.dtype], device: Device) -> Trainee:
     """The base with the job's method applied, on the host. The VAE, if loaded, is in the family only."""
     family = model.load(dtypes)
-    make_trainable(family, job, learning_rates(job, model.base))
-    return Trainee(family, [part for part in dtypes if part != "vae"], device)
+    trained = learning_rates(job, model.base)
+    make_trainable(family, job, trained)
+    return Trainee(family, [part for part in dtypes if part != "vae"], trained if trains_base(job) else (), device)
 
 
 def build_trainee(job: Job, model: ModelFiles, device: Device, checkpoint: Checkpoint | None) -> Trainee:
+    """Its weights are still in their files' formats and mapped from them, so ranks share them until `place`."""
     entry = model.base.entry
     parts = [entry.denoiser, *(entry.text_encoders if job.method.text_encoder else ())]
-    dtypes = dict.fromkeys(parts, device.dtype)
-    if trains_base(job):
-        dtypes |= dict.fromkeys(learning_rates(job, model.base), torch.float32)
+    dtypes = {part: model.stored_dtype(part) for part in parts}
     if job.samples.prompts:
         dtypes["vae"] = torch.float32
     trainee = assemble(job, model, dtypes, device)
     if checkpoint:
-        trainee.load_weights(checkpoint.weights())
+        trainee.use_weights(checkpoint.weights())
     return trainee

@@ -31,3 +31,5 @@ def export(run: Run, model: ModelFiles, checkpoint: Checkpoint, device: Device, 
     if verification.problems:
         raise Failure(f"output/{exported.name} was saved but failed verification: {'; '.join(verification.problems)}.")
     log.info("Verified output/%s with the stock diffusers loader.", exported.name)
+    if verification.caution:
+        log.warning("%s", verification.caution)

@@ -35,6 +35,7 @@ def model_card(run: Run, exported_name: str, verification: Verification) -> str:
         f"# {_plain(job.name)}",
         f"A {'full fine-tune of' if full else 'LoRA for'} {base.entry.title}, trained with Tinct.",
         _verdict(verification),
+        *filter(None, [verification.caution]),
         "## Use",
         _code(_usage(run, exported_name)),
         *([] if full else ["For ComfyUI, put the file in `models/loras`; for A1111, in `models/Lora`."]),

@@ -3,13 +3,13 @@
 import json
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
 
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.metadata import adapter_metadata
@@ -47,8 +47,8 @@ class Format(ABC):
     def load_with_stock_loader(self, path: Path, dtype: torch.dtype) -> Family: ...
 
     @abstractmethod
-    def stored_parameters(self, trainee: Trainee) -> Iterable[nn.Parameter]:
-        """Those that the export holds, and so rounds to `output.dtype`."""
+    def base_dtype(self, computing: torch.dtype) -> torch.dtype:
+        """The format through which the base's weights reach a stock pipeline that computes in `computing`."""
 
     def required_keys(self, trainee: Trainee) -> set[str] | None:
         """The tensor names that other programs need, where loading with diffusers does not prove them."""
@@ -61,8 +61,9 @@ class AdapterFile(Format):
         return f"{self.run.job.name}.safetensors"
 
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
-        trainee = assemble(self.run.job, self.model, self.predicting_parts(self.device.dtype), self.device)
-        trainee.load_weights(checkpoint.weights())
+        as_stored = {part: self.model.stored_dtype(part) for part in self.predicting_parts(self.dtype)}
+        trainee = assemble(self.run.job, self.model, as_stored, self.device)
+        trainee.use_weights(checkpoint.weights())
         path.write_bytes(_serialise(self._tensors(trainee), adapter_metadata(self.run)))
 
     def _tensors(self, trainee: Trainee) -> dict[str, Tensor]:
@@ -79,8 +80,8 @@ class AdapterFile(Format):
         family.pipeline.load_lora_weights(path.parent, weight_name=path.name, use_safetensors=True)
         return family
 
-    def stored_parameters(self, trainee: Trainee) -> Iterable[nn.Parameter]:
-        return trainee.trainable().values()
+    def base_dtype(self, computing: torch.dtype) -> torch.dtype:
+        return computing
 
     def required_keys(self, trainee: Trainee) -> set[str]:
         return set(self._tensors(trainee))
@@ -94,7 +95,7 @@ class ModelFolder(Format):
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
         dtypes = self.predicting_parts(self.dtype) | {"vae": torch.float32}
         trainee = assemble(self.run.job, self.model, dtypes, self.device)
-        trainee.load_weights(checkpoint.weights())
+        trainee.use_weights((name, tensor.to(self.dtype)) for name, tensor in checkpoint.weights())
         trainee.family.pipeline.save_pretrained(path)
         for file in (path / "model_index.json", *path.glob("*/config.json")):
             config = json.loads(file.read_bytes())
@@ -111,8 +112,8 @@ class ModelFolder(Format):
     def load_with_stock_loader(self, path: Path, dtype: torch.dtype) -> Family:
         return self.model.saved_at(path).load(self.predicting_parts(dtype) | {"vae": torch.float32})
 
-    def stored_parameters(self, trainee: Trainee) -> Iterable[nn.Parameter]:
-        return trainee.parameters()
+    def base_dtype(self, computing: torch.dtype) -> torch.dtype:
+        return self.dtype
 
 
 def format_for(run: Run, model: ModelFiles, device: Device) -> Format:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ from tinct_core.engine.chance import generator, normal
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.families.base import Family
-from tinct_core.engine.hardware import release_memory
+from tinct_core.engine.hardware import HOST, release_memory
 from tinct_core.engine.trainee import assemble
 from tinct_core.recipe import learning_rates
 from tinct_core.runs import Verification
@@ -40,6 +40,15 @@ class _Reference:
 
 def verify(exported: Format, checkpoint: Checkpoint, path: Path, dtype: torch.dtype | None = None) -> Verification:
     """Both sides compute in `dtype`: by default fp32 if that fits the device, else as in training."""
+    try:
+        return _verify(exported, checkpoint, path, dtype)
+    except torch.OutOfMemoryError:
+        log.info("The whole model does not fit the GPU, so it is verified on the CPU.")
+    release_memory()
+    return _verify(replace(exported, device=HOST), checkpoint, path, dtype)
+
+
+def _verify(exported: Format, checkpoint: Checkpoint, path: Path, dtype: torch.dtype | None) -> Verification:
     run = exported.run
     silent = set(learning_rates(run.job, run.manifest.base)) - set(checkpoint.counters.parts_with_gradient)
     problems = [f"{part} never had a gradient, so it learned nothing" for part in sorted(silent)]
@@ -50,6 +59,8 @@ def verify(exported: Format, checkpoint: Checkpoint, path: Path, dtype: torch.dt
         problems += _file_problems(path, reference.keys)
         loaded = _probe(exported.load_with_stock_loader(path, dtype), exported, dtype)
     except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError) and exported.device != HOST:
+            raise
         log.exception("Verification could not finish.")
         return Verification(problems=[*problems, f"it could not be loaded and run ({type(error).__name__}: {error})"])
 
@@ -83,24 +94,22 @@ def _dtype_that_fits(exported: Format) -> torch.dtype:
     device, model = exported.device, exported.model
     if device.place.type == "cpu":
         return torch.float32
-    numbers = 0
-    for name in model.base.source.weights:
-        with safe_open(model.folder / name, "pt") as file:
-            numbers += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+    numbers = sum(size for part in exported.predicting_parts(device.dtype) for size, _ in model.stored_tensors(part))
     free, _ = torch.cuda.mem_get_info(device.place)
     return torch.float32 if 4 * numbers + 2**31 < free else device.dtype
 
 
 @torch.no_grad()
 def _reference(exported: Format, checkpoint: Checkpoint, dtype: torch.dtype) -> _Reference:
-    trainee = assemble(exported.run.job, exported.model, exported.predicting_parts(dtype), exported.device)
+    parts = exported.predicting_parts(exported.base_dtype(dtype))
+    trainee = assemble(exported.run.job, exported.model, parts, exported.device)
 
     def probe_with(rounding: torch.dtype) -> Outputs:
-        trainee.load_weights((name, tensor.to(rounding)) for name, tensor in checkpoint.weights())
+        parameters = trainee.trainable()
+        for name, tensor in checkpoint.weights():
+            parameters[name].copy_(tensor.to(rounding))
         return _probe(trainee.family, exported, dtype)
 
-    for parameter in exported.stored_parameters(trainee):
-        parameter.copy_(parameter.to(exported.dtype))
     untrained = _probe(trainee.family, exported, dtype)
     return _Reference(untrained, probe_with(torch.float32), probe_with(exported.dtype), exported.required_keys(trainee))
 

@@ -1,1 +1,1 @@
-"""How a trainee's gradients are gathered and applied: one file for each strategy."""
+"""Several devices and machines: a file for each strategy, behind `Strategy`, and what starts and joins the ranks."""

@@ -1,57 +1,78 @@
-"""Training on one device, with no wrapper."""
+"""Training on one device with no wrapper. DDP and FSDP add theirs to this."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tinct_core.engine.batches import Batch
 from tinct_core.engine.checkpoint import Checkpoint
-from tinct_core.engine.optimizers import build_optimizer
+from tinct_core.engine.optimizers import build_optimizer, restored_step, set_rates
+from tinct_core.engine.parallel.strategy import Layout
 from tinct_core.engine.trainee import Trainee
-from tinct_core.job import Train
+from tinct_core.job import Job
 
 
 class SingleDevice:
-    name = "single"
-    world_size = 1
+    shards_weights = False
+    recovers_from_errors = True
 
-    def __init__(self, trainee: Trainee, options: Train, checkpoint: Checkpoint | None) -> None:
-        self._trainee = trainee.to(trainee.device.place)
-        self._parameters = trainee.trainable()
-        self._optimizer = build_optimizer(options, self._parameters)
-        if checkpoint:
-            groups = self._optimizer.state_dict()["param_groups"]
-            indices = {name: index for index, name in enumerate(self._parameters)}
-            state: dict[int, dict[str, Tensor]] = {}
-            for name, key, value in checkpoint.optimizer_state():
-                state.setdefault(indices[name], {})[key] = value
-            self._optimizer.load_state_dict({"state": state, "param_groups": groups})
+    def __init__(self, trainee: Trainee, job: Job, checkpoint: Checkpoint | None) -> None:
+        self.trainee, self._limit = trainee, job.train.max_grad_norm
+        self._module = self._wrap()
+        self._parameters = trainee.trainable()  # Taken after wrapping, since FSDP replaces them.
+        self.optimizer = build_optimizer(job.train, self._parameters)
+        for name, key, value in checkpoint.optimizer_state() if checkpoint else ():
+            parameter = self._parameters[name]
+            restored = (
+                restored_step(self.optimizer, value, parameter) if key == "step" else self._like(parameter, value)
+            )
+            self.optimizer.state[parameter][key] = restored
 
-    def backward(self, batch: Batch, scale: float) -> Tensor:
-        """Adds the batch's gradients, times `scale`, and returns each example's loss."""
-        losses: Tensor = self._trainee(batch)
+    def _wrap(self) -> nn.Module:
+        self.trainee.place(self.trainee)
+        return self.trainee
+
+    def _like(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        """A whole tensor of the optimizer's state, laid out as its parameter is."""
+        return whole.to(parameter.device, copy=True)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        """The part of a gradient that this rank holds."""
+        return tensor
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        return torch.nn.utils.get_total_norm(gradients).item()
+
+    def backward(self, batch: Batch, scale: float, *, last: bool) -> Tensor:
+        losses: Tensor = self._module(batch)
         (losses.sum() * scale).backward()
         return losses.detach()
 
-    def gradient_norms(self) -> dict[str, float]:
-        return {
-            group["part"]: torch.nn.utils.get_total_norm([each.grad for each in group["params"]]).item()
-            for group in self._optimizer.param_groups
-        }
+    def step(self, rates: Mapping[str, float], scale: float) -> float:
+        unreached = [name for name, parameter in self._parameters.items() if parameter.grad is None]
+        assert not unreached, f"{unreached[0]} does not reach the loss; its family must list it in unused_layers"
+        gradients = [self._own(each.grad) for each in self._parameters.values() if each.grad is not None]
+        norm = self._norm(gradients) / scale
+        if math.isfinite(norm):
+            clipping = min(1.0, self._limit / (norm + 1e-6)) if self._limit else 1.0
+            torch._foreach_mul_(gradients, clipping / scale)
+            set_rates(self.optimizer, rates)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
 
-    def step(self, rates: Mapping[str, float], gradient_factor: float) -> None:
-        for group in self._optimizer.param_groups:
-            group["lr"] = rates[group["part"]]
-            torch._foreach_mul_([each.grad for each in group["params"]], gradient_factor)
-        self._optimizer.step()
-        self.clear_gradients()
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self._whole(parameter.detach())) for name, parameter in self._parameters.items())
 
-    def clear_gradients(self) -> None:
-        self._optimizer.zero_grad()
+    def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
+        for name, parameter in self._parameters.items():
+            for key, value in sorted(self.optimizer.state.get(parameter, {}).items()):
+                yield name, key, self._whole(torch.as_tensor(value))
 
-    def weights(self) -> dict[str, Tensor]:
-        return {name: parameter.detach() for name, parameter in self._parameters.items()}
-
-    def optimizer_state(self) -> dict[str, dict[str, Tensor]]:
-        return {name: self._optimizer.state.get(parameter, {}) for name, parameter in self._parameters.items()}
+    def observed_layout(self) -> Layout:
+        return Layout("single", 1, offload=False, precision=self.trainee.computed_in)

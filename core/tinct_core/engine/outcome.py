@@ -1,0 +1,48 @@
+"""How an attempt at training can end, in a form that crosses processes and machines."""
+
+from typing import Literal
+
+import torch
+from pydantic import BaseModel
+
+from tinct_core.errors import Failure, Lost, Problem, Refusal, Stopped
+
+
+class Retreat(BaseModel):
+    """What an attempt gives up, so as not to end as the one before did."""
+
+    memory_steps: int = 0
+    previews: bool = True
+
+
+class StartAgain(Exception):
+    """One rank cannot go on in step with the others, but all can from the last checkpoint, with `retreat`."""
+
+    def __init__(self, message: str, retreat: Retreat) -> None:
+        super().__init__(message)
+        self.retreat = retreat
+
+
+class Outcome(BaseModel):
+    kind: Literal["failed", "lost", "refused", "stopped", "again"]
+    message: str
+    problems: list[Problem] = []
+    retreat: Retreat | None = None
+    traceback: str = ""
+
+    def error(self) -> Exception:
+        if self.kind == "refused":
+            return Refusal(*self.problems)
+        return {"stopped": Stopped, "lost": Lost}.get(self.kind, Failure)(self.message)
+
+
+def explain(error: BaseException) -> str:
+    """An unexpected error, in one sentence."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return (
+            "The GPU ran out of memory. Leave hardware.micro_batch and hardware.gradient_checkpointing at auto, "
+            "set hardware.offload, or lower train.resolution."
+        )
+    if "No space left" in str(error):  # safetensors gives no errno.
+        return "The disk is full. Free some space and train the run again; its last checkpoint is whole."
+    return f"{type(error).__name__}: {error} (train.log has the details)"

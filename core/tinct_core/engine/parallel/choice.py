@@ -1,0 +1,22 @@
+"""From the job's `hardware.strategy` to a wrapped trainee."""
+
+from tinct_core.engine.checkpoint import Checkpoint
+from tinct_core.engine.parallel.ddp import DataParallel
+from tinct_core.engine.parallel.fsdp import FullySharded
+from tinct_core.engine.parallel.peers import Peers
+from tinct_core.engine.parallel.single import SingleDevice
+from tinct_core.engine.parallel.strategy import Strategy
+from tinct_core.engine.trainee import Trainee
+from tinct_core.job import Job
+
+
+def wrap(trainee: Trainee, job: Job, peers: Peers, checkpoint: Checkpoint | None) -> Strategy:
+    name = job.hardware.chosen_strategy
+    if name != "single":
+        peers.connect(trainee.device.place)
+    if name.startswith("zero"):
+        # Imported only here: DeepSpeed takes seconds to load, and changes torch as it does.
+        from tinct_core.engine.parallel.zero import Zero
+
+        return Zero(trainee, job, checkpoint)
+    return {"single": SingleDevice, "ddp": DataParallel, "fsdp": FullySharded}[name](trainee, job, checkpoint)

@@ -1,0 +1,54 @@
+"""FSDP2: weights, gradients and the optimizer's state are sharded, and one block at a time is gathered."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from tinct_core.engine.batches import Batch
+from tinct_core.engine.parallel.single import SingleDevice
+from tinct_core.engine.parallel.strategy import Layout
+
+
+class FullySharded(SingleDevice):
+    shards_weights = True
+    recovers_from_errors = False
+
+    def _wrap(self) -> nn.Module:
+        trainee = self.trainee
+        mesh = init_device_mesh(trainee.device.place.type, (dist.get_world_size(),))
+        # Gathered in the working precision, or autocast would keep a cast copy of every weight for the backward pass.
+        # Inputs stay as they are: timesteps and SDXL's sizes would be rounded.
+        policy = MixedPrecisionPolicy(trainee.device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for block in [*trainee.blocks(), trainee]:
+            trainee.place(block, skip=lambda parameter: isinstance(parameter, DTensor))
+            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        return trainee
+
+    def _like(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        assert isinstance(parameter, DTensor)
+        sharded = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        return sharded.clone()  # Or it would stay a view of the whole.
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        squares = torch.nn.utils.get_total_norm(gradients).double().square()
+        dist.all_reduce(squares)
+        return squares.sqrt().item()
+
+    def backward(self, batch: Batch, scale: float, *, last: bool) -> Tensor:
+        return super().backward(batch, scale * dist.get_world_size(), last=last)  # FSDP takes the mean.
+
+    def observed_layout(self) -> Layout:
+        layout = super().observed_layout()
+        sizes = {each.device_mesh.size() if isinstance(each, DTensor) else 0 for each in self._module.parameters()}
+        if not isinstance(self._module, FSDPModule) or 0 in sizes:
+            return layout
+        return layout._replace(strategy="fsdp", world_size=min(sizes))

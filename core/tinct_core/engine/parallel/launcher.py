@@ -1,0 +1,147 @@
+"""Starting this machine's ranks, and ending them all as soon as one rank anywhere ends."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+import warnings
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tinct_core.engine.logs import logging_to
+from tinct_core.engine.outcome import Outcome, Retreat, StartAgain, explain
+from tinct_core.engine.parallel.peers import Peers
+from tinct_core.engine.parallel.rendezvous import Meeting, meeting_of
+from tinct_core.engine.parallel.watch import POLL_SECONDS, SECONDS_OF_SILENCE, Watch, publish
+from tinct_core.engine.rank import train_rank
+from tinct_core.engine.signals import stop_requests
+from tinct_core.errors import Failure, Refusal, Stopped
+from tinct_core.processes import describe_signal, die_with
+from tinct_core.runs import Run
+from tinct_core.settings import Settings
+from tinct_core.topology import Topology
+
+log = logging.getLogger(__name__)
+
+# Fresh interpreters: neither CUDA nor OpenMP survives a fork.
+PROCESSES: Any = multiprocessing.get_context("spawn")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    run: Path
+    settings: Settings
+    topology: Topology
+    meeting: Meeting
+    console: bool
+    number: int
+    retreat: Retreat
+
+
+def launch(run: Path, settings: Settings, topology: Topology, *, console: bool) -> None:
+    """Returns when every rank has trained the last step. Otherwise raises the first cause, on every machine."""
+    if topology.machines > 1:
+        log.info("Waiting for all %d machines.", topology.machines)
+    with meeting_of(topology) as meeting:
+        attempt = Attempt(run, settings, topology, meeting, console, 0, Retreat())
+        while outcome := _run_ranks(attempt):
+            if outcome.traceback:
+                log.error("%s", outcome.traceback, extra={"console": False})
+            if outcome.retreat is None:
+                raise outcome.error()
+            log.warning("%s All ranks start again from the last checkpoint.", outcome.message)
+            attempt = Attempt(run, settings, topology, meeting, console, attempt.number + 1, outcome.retreat)
+
+
+def _run_ranks(attempt: Attempt) -> Outcome | None:
+    topology = attempt.topology
+    watch = Watch(attempt.meeting.open(f"{attempt.number}/launchers"), topology)
+    watch.start()
+    ranks: dict[int, BaseProcess] = {}
+    try:
+        with stop_requests() as stop:
+            for local_rank in topology.local_ranks:
+                process = PROCESSES.Process(target=run_rank, args=(attempt, local_rank), daemon=True)
+                process.start()
+                ranks[topology.machine * topology.devices + local_rank] = process
+            told = False
+            while not ((outcome := watch.outcome) or watch.all_finished):
+                time.sleep(POLL_SECONDS)
+                if stop.is_set() and not told:
+                    told = True
+                    for process in ranks.values():
+                        process.terminate()
+                codes = {rank: process.exitcode for rank, process in ranks.items()}
+                for rank, code in codes.items():
+                    if code:
+                        watch.tell(_death(rank, code, asked_to_stop=told))
+                if set(codes.values()) == {0}:
+                    watch.finish()
+    finally:
+        for process in ranks.values():
+            process.kill()
+        for process in ranks.values():
+            process.join()
+    watch.join(5)
+    return outcome
+
+
+def _death(rank: int, code: int, *, asked_to_stop: bool) -> Outcome:
+    """For a rank that ended without giving its own cause."""
+    if asked_to_stop and code == -signal.SIGTERM:
+        return Outcome(kind="stopped", message="Stopped before the next step began.")
+    if code < 0:
+        return Outcome(kind="lost", message=f"Rank {rank} was ended by {describe_signal(-code)}.")
+    return Outcome(kind="failed", message=f"Rank {rank} ended with status {code}; its output has the cause.")
+
+
+def run_rank(attempt: Attempt, local_rank: int) -> None:
+    """A rank's whole life."""
+    die_with(os.getppid())
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which passes it on once.
+    warnings.simplefilter("ignore")
+    topology, meeting = attempt.topology, attempt.meeting
+    meeting.choose_interface(only=topology.machines == 1)
+    if topology.torchrun_rank is None:  # torchrun has shared out the cores already.
+        torch.set_num_threads(max(1, torch.get_num_threads() // topology.devices))
+
+    peers = Peers(topology, local_rank, meeting.open(f"{attempt.number}/ranks"))
+    status = 0
+    try:
+        peers.barrier()  # Only now is every machine's run folder sure to be ready.
+        run = Run(attempt.run)
+        with logging_to(run.log_file, console=attempt.console, rank=peers.rank):
+            train_rank(run, attempt.settings, peers, attempt.retreat)
+        peers.barrier()
+    except BaseException as error:
+        if _is_from_the_network(error):
+            # Most likely another rank has died. Its launcher will say how, and that must come first.
+            time.sleep(SECONDS_OF_SILENCE + 5)
+        publish(meeting.open(f"{attempt.number}/launchers"), _outcome(error, peers.rank))
+        status = 1
+    finally:
+        sys.stderr.flush()
+    os._exit(status)  # Tearing down a process group waits for ranks that may be gone.
+
+
+def _is_from_the_network(error: BaseException) -> bool:
+    return isinstance(error, torch.distributed.DistError) or "/gloo/" in str(error)
+
+
+def _outcome(error: BaseException, rank: int) -> Outcome:
+    details = f"On rank {rank}:\n{''.join(traceback.format_exception(error))}"
+    if isinstance(error, Refusal):
+        return Outcome(kind="refused", message=str(error), problems=list(error.problems))
+    if isinstance(error, Stopped | Failure):
+        return Outcome(kind="stopped" if isinstance(error, Stopped) else "failed", message=str(error))
+    if isinstance(error, StartAgain):
+        cause = details if error.__cause__ else ""
+        return Outcome(kind="again", message=str(error), retreat=error.retreat, traceback=cause)
+    return Outcome(kind="failed", message=f"Rank {rank}: {explain(error)}", traceback=details)

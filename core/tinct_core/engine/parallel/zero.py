@@ -1,0 +1,161 @@
+"""DeepSpeed ZeRO 1, 2 and 3, with or without optimizer offload.
+
+All use of DeepSpeed is here. Its own checkpoints fit only the layout that wrote them, so moving state in and out by
+name touches private attributes. Those are why its version is pinned.
+"""
+
+import logging
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tinct_core.engine.batches import Batch
+from tinct_core.engine.checkpoint import Checkpoint
+from tinct_core.engine.optimizers import build_optimizer, restored_step, set_rates
+from tinct_core.engine.parallel.strategy import Layout
+from tinct_core.engine.trainee import Trainee
+from tinct_core.job import Job
+
+MAX_BUCKET = 50_000_000
+
+
+def _import_deepspeed(place: torch.device) -> Any:
+    os.environ.update(DS_ACCELERATOR=place.type, LOCAL_RANK=str(place.index or 0))
+    os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    import deepspeed
+
+    # None of its compiled ops is needed, and looking for them takes a compiler.
+    deepspeed.ops.__compatible_ops__ = {}
+    if place.type == "cpu":  # torch computes fp16 on any CPU, if slowly.
+        accelerator = deepspeed.get_accelerator()
+        accelerator.is_fp16_supported = lambda: True
+        accelerator.supported_dtypes = lambda: [torch.float32, torch.bfloat16, torch.float16]
+    deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
+    return deepspeed
+
+
+def _config(job: Job, trainee: Trainee) -> dict[str, Any]:
+    stage, precision = int(job.hardware.chosen_strategy[-1]), trainee.device.precision
+    # DeepSpeed's default buffers are larger than a whole model of this kind.
+    weights = sum(parameter.numel() for parameter in trainee.parameters())
+    bucket = min(MAX_BUCKET, weights // 16)
+    offload = {"device": "cpu", "pin_memory": trainee.device.place.type == "cuda"}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,  # An update is however many passes came before `step`.
+        "gradient_clipping": job.train.max_grad_norm,
+        # Its autocast mode clips fp16 gradients while they are still scaled. The scale here is set at each pass.
+        "fp16": {"enabled": precision == "fp16", "loss_scale": 1},
+        # Stage 1 would switch to another optimizer class for bf16, so there the trainee's autocast serves.
+        "bf16": {"enabled": precision == "bf16" and stage > 1, "check_grad_overflow": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": {
+            "stage": stage,
+            **({"offload_optimizer": offload} if job.hardware.offload else {}),
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": MAX_BUCKET,
+            "sub_group_size": 2 * bucket,
+            "stage3_prefetch_bucket_size": bucket // 2,
+            "stage3_max_live_parameters": bucket,
+            "stage3_max_reuse_distance": 0,
+            "stage3_param_persistence_threshold": min(10_000, weights // 10_000),
+        },
+    }
+
+
+class Zero:
+    recovers_from_errors = False
+
+    def __init__(self, trainee: Trainee, job: Job, checkpoint: Checkpoint | None) -> None:
+        self._deepspeed = _import_deepspeed(trainee.device.place)
+        config = _config(job, trainee)
+        self.trainee, self._parameters = trainee, trainee.trainable()
+        self.shards_weights = config["zero_optimization"]["stage"] == 3
+        unrounded = {name: parameter.data for name, parameter in self._parameters.items()}
+
+        half = config["fp16"]["enabled"] or config["bf16"]["enabled"]
+        working = trainee.device.dtype if half else torch.float32
+        if self.shards_weights:
+            for parameter in trainee.parameters():
+                parameter._ds_zero_init_dtype = working  # type: ignore[attr-defined]
+            self._deepspeed.zero.Init(module=trainee, config_dict_or_path=config, dtype=working)
+        trainee.place(trainee, working, skip=lambda parameter: self.shards_weights)
+
+        self.optimizer = build_optimizer(job.train, self._parameters)
+        self._engine = self._deepspeed.initialize(model=trainee, optimizer=self.optimizer, config=config)[0]
+        self._zero = self._engine.optimizer
+        if half:  # DeepSpeed made its fp32 masters from the rounded weights.
+            for name, parameter in self._parameters.items():
+                self._set(parameter, None, unrounded[name])
+        if checkpoint:
+            self._restore(checkpoint)
+
+    def backward(self, batch: Batch, scale: float, *, last: bool) -> Tensor:
+        self._zero.loss_scale = scale
+        losses: Tensor = self._engine(batch)
+        self._engine.backward(losses.sum() * dist.get_world_size())  # DeepSpeed takes the mean.
+        return losses.detach()
+
+    def step(self, rates: Mapping[str, float], scale: float) -> float:
+        set_rates(self.optimizer, rates)
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        gather = self._deepspeed.utils.safe_get_full_fp32_param
+        return ((name, gather(parameter)) for name, parameter in self._parameters.items())
+
+    def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
+        self._link_state()
+        example = self.optimizer.state.get(self._partitions()[0], {})
+        gather = self._deepspeed.utils.safe_get_full_optimizer_state
+        for name, parameter in self._parameters.items():
+            for key in sorted(example):
+                yield name, key, example[key] if key == "step" else gather(parameter, key)
+
+    def observed_layout(self) -> Layout:
+        zero, stage = self._zero, int(self._engine.zero_optimization_stage())
+        if zero.optimizer is not self.optimizer:  # DeepSpeed may put its own in place of the one it is given.
+            stage = 0
+        offload = bool(zero.offload_optimizer if self.shards_weights else zero.cpu_offload)
+        return Layout(f"zero{stage}", self._engine.dp_world_size, offload, self.trainee.computed_in)
+
+    def _partitions(self) -> list[Tensor]:
+        """The flat fp32 tensors that the optimizer really updates on this rank."""
+        zero = self._zero
+        return list(zero.fp32_partitioned_groups_flat if self.shards_weights else zero.single_partition_of_fp32_groups)
+
+    def _link_state(self) -> None:
+        if not self.shards_weights:  # Left alone, only the first group's state can be found by parameter.
+            self._zero._relink_hp_params_optimizer_state()
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        # The optimizer makes its state at its first step, which has not come yet.
+        examples = {key: value for _, key, value in checkpoint.optimizer_state()}
+        for flat in self._partitions():
+            for key, value in examples.items():
+                empty = restored_step(self.optimizer, value, flat) if key == "step" else torch.zeros_like(flat)
+                self.optimizer.state[flat][key] = empty
+        self._link_state()
+        for name, key, value in checkpoint.optimizer_state():
+            if key != "step":
+                self._set(self._parameters[name], key, value)
+
+    def _set(self, parameter: Any, key: str | None, whole: Tensor) -> None:
+        """Writes this rank's part of a master weight, or of the optimizer's state under `key`."""
+        if not self.shards_weights:
+            parameter.set_full_hp_param(whole, key)
+            return
+        # Stage 3's own setter fails on a size that the world size does not divide.
+        size = parameter.ds_tensor.numel()
+        own = whole.flatten()[dist.get_rank() * size :][:size]
+        self._zero.set_local_hp_param(nn.functional.pad(own, (0, size - len(own))), parameter, key)

@@ -1,0 +1,64 @@
+"""What is checked before the first step, where the job file alone could not tell."""
+
+import hashlib
+import math
+import shutil
+
+from tinct_core.catalog import OPTIMIZERS
+from tinct_core.engine.context import Context
+from tinct_core.engine.trainee import Trainee
+from tinct_core.errors import Problem, Refusal, refuse_if_any
+from tinct_core.recipe import options_of
+from tinct_core.runs import Basis
+
+
+def check_base(context: Context) -> None:
+    """A local base can be replaced between two attempts. One from the Hub is held to its commit."""
+    run, base = context.run, context.model.base
+    if context.peers.is_first and not all(source.revision for source in (base.source, base.vae) if source):
+        now = context.model.fingerprint()
+        if run.read(Basis).fingerprint not in (None, now) and any(run.checkpoints.glob("step-*")):
+            raise Refusal.of(
+                "model.base", "its files have changed since the run began; restore them, or start a new run"
+            )
+        run.write(Basis(fingerprint=now))
+
+
+def check_disk(context: Context, trainee: Trainee) -> None:
+    run, options = context.run, context.run.job.train
+    if not context.peers.is_first:
+        return
+    one = sum(each.numel() for each in trainee.trainable().values()) * OPTIMIZERS[options.optimizer].checkpoint_bytes
+    stored = len(list(run.checkpoints.glob("step-*")))
+    # A new one is complete before the oldest goes.
+    most = min(options.keep_checkpoints + 1, math.ceil(run.steps / options.checkpoint_every)) - stored
+    free = shutil.disk_usage(run.path).free
+    if free < one * most:
+        cause = f"checkpoints take {one / 1e9:.1f} GB each, {most} more must fit, and {free / 1e9:.1f} GB are free"
+        raise Refusal.of("train.keep_checkpoints", f"{cause}; lower it, or free some space")
+
+
+def check_agreement(context: Context) -> None:
+    """Machines have their own copies of the job, the data and the base. They must be the same."""
+    run, model, peers = context.run, context.model, context.peers
+    if peers.size == 1:
+        return
+    facts: dict[str, str] = {"hardware.precision": context.device.precision}
+    if peers.topology.machines > 1 and peers.local_rank == 0:
+        # Paths may differ between machines. What lies there may not.
+        options = options_of(run.job).items()
+        facts = {name: repr(value) for name, value in options if not name.endswith((".path", ".base", ".vae"))} | facts
+        manifest = run.manifest
+        facts["model"] = f"files {model.fingerprint()[:12]}"
+        for name, pictures in (("data", manifest.pictures), ("prior.path", manifest.class_pictures)):
+            contents = repr([(picture.sha256, picture.caption) for picture in pictures]).encode()
+            facts[name] = f"{len(pictures)} pictures and captions {hashlib.sha256(contents).hexdigest()[:12]}"
+
+    first = peers.share(facts)
+    machine = peers.topology.machine
+    refuse_if_any(
+        Problem(name, f"differs: {first.get(name)} on machine 0, {value} on machine {machine}; make them the same")
+        for name, value in facts.items()
+        if first.get(name) != value
+    )
+    peers.barrier()

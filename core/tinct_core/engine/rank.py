@@ -1,0 +1,66 @@
+"""What one rank does: download, class pictures, caches, and the training loop."""
+
+import logging
+
+from tinct_core.engine.batches import Batches
+from tinct_core.engine.cache import LatentCache, TextCache
+from tinct_core.engine.checkpoint import shared_checkpoint
+from tinct_core.engine.context import Context
+from tinct_core.engine.families.base import Family
+from tinct_core.engine.hardware import choose_device
+from tinct_core.engine.loading import ModelFiles
+from tinct_core.engine.outcome import Retreat
+from tinct_core.engine.parallel.choice import wrap
+from tinct_core.engine.parallel.peers import Peers
+from tinct_core.engine.preflight import check_agreement, check_base, check_disk
+from tinct_core.engine.preview import Previews
+from tinct_core.engine.prior import class_pictures
+from tinct_core.engine.progress import Reporter
+from tinct_core.engine.train import train
+from tinct_core.engine.trainee import build_trainee
+from tinct_core.engine.update import Updater
+from tinct_core.runs import Run
+from tinct_core.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def train_rank(run: Run, settings: Settings, peers: Peers, retreat: Retreat) -> None:
+    job, base = run.job, run.manifest.base
+    device = choose_device(job.hardware, peers.local_rank)
+    reporter = Reporter(run, silent=not peers.is_first)
+    log.info("Training %s on %d x %s in %s.", base.entry.title, peers.size, device.name, device.precision)
+
+    reporter.stage("downloading")
+    if base.source.revision:
+        log.info("Fetching %s from the Hub or its cache.", base.source.location)
+    model = ModelFiles.fetch(base, job.model)
+    context = Context(run, settings.folder("cache"), model, device, peers, reporter, retreat)
+    check_base(context)
+    check_agreement(context)
+
+    text, latents = TextCache(context), LatentCache(context)
+    extra = class_pictures(context, text)
+    pictures = [*run.manifest.pictures, *extra]
+    latents.fill(pictures)
+    cached_text = None if job.method.text_encoder else text
+    if cached_text:
+        cached_text.fill([*(picture.caption for picture in pictures), *job.samples.prompts, ""])
+
+    reporter.stage("loading")
+    checkpoint = shared_checkpoint(run, peers)
+    trainee = build_trainee(job, model, device, checkpoint)
+    check_disk(context, trainee)
+    _name_cut_captions(run, trainee.family)
+    batches = Batches(job, run.manifest.pictures, extra, latents, cached_text, trainee.family.objective(job.train))
+    strategy = wrap(trainee, job, peers, checkpoint)
+    updater = Updater(context, strategy, batches, checkpoint)
+    train(context, updater, Previews(context, strategy, cached_text), checkpoint.step if checkpoint else 0)
+
+
+def _name_cut_captions(run: Run, family: Family) -> None:
+    for name in run.manifest.base.entry.tokenizers:
+        tokenizer = getattr(family.pipeline, name)
+        limit = tokenizer.model_max_length
+        if cut := [each.file for each in run.manifest.pictures if len(tokenizer(each.caption).input_ids) > limit]:
+            log.info("%s cuts %d captions at %d tokens, such as that of %s.", name, len(cut), limit, cut[0])

@@ -1,0 +1,204 @@
+"""Real ranks, forked from one process that has imported the libraries, and faults to plant in them."""
+
+import gc
+import multiprocessing
+import os
+import time
+from datetime import timedelta
+from functools import partial
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from tinct_core.engine import checkpoint, preview
+from tinct_core.engine.families.base import Family
+from tinct_core.engine.parallel import choice, launcher, peers, watch
+from tinct_core.engine.parallel.ddp import DataParallel
+from tinct_core.engine.parallel.single import SingleDevice
+from tinct_core.engine.trainee import Trainee
+from tinct_core.engine.update import Updater
+from tinct_core.settings import Settings
+
+WARM = multiprocessing.get_context("forkserver")
+WARM.set_forkserver_preload(["tinct_core.engine.stages", "deepspeed", "tests.tiny", "tests.engine.ranks"])
+RUN_RANK = launcher.run_rank
+gc.freeze()  # Or each of the engine's collections would walk through all of the libraries.
+
+
+def run_after(function, arguments, attempt, local_rank):
+    function(attempt.topology.machine * attempt.topology.devices + local_rank, *arguments)
+    RUN_RANK(attempt, local_rank)
+
+
+def before(owner, name, action):
+    """Has `action` see each call's arguments first."""
+    original = getattr(owner, name)
+
+    def patched(*arguments, **named):
+        action(*arguments, **named)
+        return original(*arguments, **named)
+
+    setattr(owner, name, patched)
+
+
+def at_step(rank, victim, step, what):
+    def act(updater, now):
+        if (rank, now) == (victim, step):
+            if what == "raise":
+                raise ZeroDivisionError("the planted fault")
+            os.kill(os.getpid(), what)
+
+    before(Updater, "update", act)
+
+
+def never_synchronise(rank):
+    backward = DataParallel.backward
+    DataParallel.backward = lambda self, batch, scale, last: backward(self, batch, scale, last=False)
+
+
+def fall_back_to_no_wrapper(rank):
+    choice.DataParallel = SingleDevice
+
+
+def fall_back_to_fp32(rank):
+    from tinct_core.engine.hardware import Device
+
+    Device.autocast = lambda self: torch.autocast("cpu", enabled=False)
+    Device.dtype = torch.float32
+
+
+def start_with_loss_scale(rank, scale):
+    from tinct_core.engine import update
+
+    update.Counters = lambda: checkpoint.Counters(loss_scale=scale)
+
+
+def poison(rank, caption):
+    forward = Trainee.forward
+
+    def poisoned(self, batch):
+        return forward(self, batch) * torch.tensor([torch.nan if each == caption else 1 for each in batch.captions])
+
+    Trainee.forward = poisoned
+
+
+def infinite_gradient_on_rank_1(rank):
+    forward = Trainee.forward
+
+    def poisoned(self, batch):
+        losses = forward(self, batch)
+        losses.register_hook(lambda gradient: gradient * (torch.inf if rank else 1))
+        return losses
+
+    Trainee.forward = poisoned
+
+
+def small_card_on_rank_1(rank):
+    def fit(trainee, batch):
+        if rank == 1 and len(batch.captions) > 1:
+            raise torch.OutOfMemoryError
+
+    before(Trainee, "forward", fit)
+
+
+def fail_preview(rank, victim, function):
+    def fail(*_, **__):
+        if rank == victim:
+            raise RuntimeError("the planted fault")
+
+    before(preview, function, fail)
+
+
+def dawdle(rank, notes):
+    """The first rank takes longer over its first picture, preview and checkpoint than a collective may."""
+    peers.COLLECTIVE_TIMEOUT = timedelta(seconds=3)
+    seen = set()
+
+    def pause(name, *_, **__):
+        note(notes, rank, name, dist.is_initialized())
+        if rank == 0 and name not in seen:
+            seen.add(name)
+            time.sleep(3.5)
+
+    before(Family, "encode_images", partial(pause, "encode"))
+    before(preview, "decode", partial(pause, "preview"))
+    before(checkpoint, "save_file", partial(pause, "save"))
+
+
+def note(notes, *words):
+    with notes.open("a") as file:
+        print(*words, file=file)
+
+
+def record_passes(rank, notes):
+    before(Trainee, "forward", lambda trainee, batch: note(notes, rank, len(batch.captions)))
+
+
+def record_whole_weights(rank, notes):
+    """At each convolution, forward and backward: how many of the model's weights are whole on this rank."""
+
+    def install(updater, context, strategy, *_):
+        def count(*_):
+            tensors = (each.data for each in strategy.trainee.parameters() if not hasattr(each, "to_local"))
+            note(notes, sum(tensor.numel() for tensor in tensors))
+
+        def count_now_and_in_backward(module, given, output):
+            count()
+            if output.requires_grad:
+                output.register_hook(count)
+
+        for module in strategy.trainee.modules():
+            if isinstance(module, torch.nn.Conv2d):
+                module.register_forward_hook(count_now_and_in_backward)
+
+    before(Updater, "__init__", install)
+
+
+def require_deepspeeds_own_fp16_and_no_compiler(rank):
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.ops.op_builder.builder import OpBuilder
+
+    def refuse(self, *_, **__):
+        raise AssertionError(f"{self.name} would need a compiler")
+
+    def check(engine):
+        assert engine.fp16_enabled()
+        assert {parameter.dtype for parameter in engine.module.parameters()} == {torch.float16}
+
+    OpBuilder.load = OpBuilder.jit_load = refuse
+    before(DeepSpeedEngine, "step", check)
+
+
+def record_listening(rank, notes, launcher_pid):
+    def look(*_):
+        for process in (psutil.Process(), psutil.Process(launcher_pid)):
+            for each in process.net_connections():
+                if each.status == "LISTEN":
+                    note(notes, rank, each.laddr.ip)
+
+    before(Updater, "update", look)
+
+
+def machine(home, job_file, output, number, port, fault):
+    """One machine's `tinct train`, in a process of its own. Leaves how it ended in a file beside its home."""
+    from tinct_cli.train import train_job
+
+    os.setpgrp()
+    watch.SECONDS_OF_SILENCE = 3
+    launcher.PROCESSES = multiprocessing.get_context("fork")
+    if fault:
+        launcher.run_rank = partial(run_after, fault[0], fault[1:])
+    try:
+        train_job(Settings(home), job_file, output, number, f"127.0.0.1:{port}")
+        home.with_suffix(".end").write_text("done")
+    except Exception as error:
+        home.with_suffix(".end").write_text(f"{type(error).__name__}: {error}")
+
+
+def signal_own_machine(rank, victim, step, number):
+    def act(updater, now):
+        if (rank, now) == (victim, step):
+            os.killpg(0, number)
+
+    before(Updater, "update", act)

@@ -1,0 +1,102 @@
+"""Two launchers on loopback, each with its own home, data and run folder."""
+
+import os
+import shutil
+import signal
+import time
+from contextlib import suppress
+
+import pytest
+
+from tests.engine import ranks
+from tests.engine.test_matrix import SGD
+from tests.engine.weights import column, relative_error
+from tests.support import free_port, small_job, wait_for, write_job
+from tinct_core.engine.parallel import peers
+from tinct_core.errors import Refusal
+from tinct_core.job import Hardware
+from tinct_core.runs import Report, Run
+from tinct_core.topology import Topology
+
+
+@pytest.fixture
+def machines(tmp_path, bases, photos):
+    """Runs both machines, and gives how each ended. `second` changes the second machine's job."""
+    shutil.copytree(photos, tmp_path / "photos-1")
+    shutil.copytree(bases("sd15"), tmp_path / "base-1")
+    started = []
+
+    def run(*fault, outputs=("run-0", "run-1"), awaited=(0, 1), second=None, **changes):
+        port, ends = free_port(), [tmp_path / f"home-{number}.end" for number in awaited]
+        changes["hardware"] = {"machines": 2, **changes.get("hardware", {})}
+        for end in ends:
+            end.unlink(missing_ok=True)
+        for number, (base, data) in enumerate([(bases("sd15"), photos), ("./base-1", "photos-1")]):
+            fields = small_job(base, data, **(changes | (second or {}) if number else changes))
+            job = write_job(tmp_path / f"job-{number}.toml", fields)
+            arguments = (tmp_path / f"home-{number}", job, tmp_path / outputs[number], number, port, fault)
+            started.append(ranks.WARM.Process(target=ranks.machine, args=arguments))
+            started[-1].start()
+        wait_for(lambda: all(end.exists() and end.read_text() for end in ends))
+        for number in awaited:
+            started[number - 2].join()
+        return [end.read_text() for end in ends]
+
+    yield run
+    for process in started:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.join()
+
+
+def small_chunks(rank):
+    peers.CHUNK = 100_000
+
+
+def test_two_machines_of_two_devices_continue_one_processs_run_on_a_shared_disk(machines, train):
+    job = {"method": {"kind": "full"}, "prior": {"prompt": "a toy", "images": 2}}
+    train(**job, train={"steps": 2}, into="shared")
+    hardware = {"devices": 2, "strategy": "zero3"}
+    assert machines(small_chunks, outputs=["shared"] * 2, **job, train={"steps": 4}, hardware=hardware) == ["done"] * 2
+    run = Run(train.run.path)
+    assert (run.read(Report).world_size, run.read(Report).verified, column(run, "step")) == (4, True, [1, 2, 3, 4])
+    assert relative_error(run, train(**job, train={"steps": 4})) < 1e-4
+
+
+def test_machines_that_differ_are_refused_and_can_be_put_right(machines, tmp_path, train):
+    (tmp_path / "photos-1" / "0.txt").write_text("another caption")
+    for end in machines(second={"seed": 1}, train=SGD):
+        assert end.startswith("Refusal: seed: differs: 0 on machine 0, 1 on machine 1")
+        assert "data: differs: 5 pictures" in end
+        assert "model" not in end
+    (tmp_path / "photos-1" / "0.txt").write_text("sks toy, view 0")
+    assert machines(train=SGD) == ["done"] * 2
+    assert relative_error(Run(tmp_path / "run-0"), train(train=SGD, into="alone")) < 1e-4
+
+
+def test_a_ranks_error_reaches_both_machines_and_the_first_ones_log(machines, tmp_path):
+    for end in machines(ranks.at_step, 1, 2, "raise"):
+        assert end.startswith("Failure: Rank 1: ZeroDivisionError: the planted fault")
+    assert "On rank 1:\nTraceback" in Run(tmp_path / "run-0").log_file.read_text()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
+def test_when_a_whole_machine_is_lost_the_other_stops_and_names_it(machines, tmp_path, victim, number):
+    [end] = machines(ranks.signal_own_machine, victim, 2, number, awaited=[1 - victim])
+    assert end.startswith(f"Lost: Machine {victim} does not answer")
+    assert time.time() - Run(tmp_path / "run-0").metrics_file.stat().st_mtime < 3 + 10
+
+
+@pytest.mark.parametrize(
+    ("machines_asked", "rank", "address", "field"),
+    [
+        (1, 0, "a:1", "hardware.machines"),
+        (2, None, None, "hardware.machines"),
+        (2, 2, "a:1", "--machine-rank"),
+        (2, 1, "a", "--rendezvous"),
+    ],
+)
+def test_flags_that_do_not_fit_the_job_are_refused(machines_asked, rank, address, field):
+    with pytest.raises(Refusal, match=f"^{field}: "):
+        Topology.of(Hardware(machines=machines_asked), rank, address)

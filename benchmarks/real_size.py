@@ -12,7 +12,7 @@ from transformers import CLIPTextConfig, CLIPTextModel
 from tinct_core.engine.demo_base import letter_tokenizer
 
 
-def sd15() -> Any:
+def sd15(widths: tuple[int, ...] = (320, 640, 1280, 1280)) -> Any:
     text = CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12, num_hidden_layers=12)
     return StableDiffusionPipeline(
         vae=AutoencoderKL(
@@ -24,7 +24,7 @@ def sd15() -> Any:
         ),
         text_encoder=CLIPTextModel(text),
         tokenizer=letter_tokenizer(),
-        unet=UNet2DConditionModel(sample_size=64, cross_attention_dim=768),
+        unet=UNet2DConditionModel(sample_size=64, cross_attention_dim=768, block_out_channels=widths),
         scheduler=PNDMScheduler(
             beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", skip_prk_steps=True, steps_offset=1
         ),

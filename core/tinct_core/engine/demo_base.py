@@ -8,6 +8,7 @@ from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNe
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
+from tinct_core.engine.imports import hidden
 from tinct_core.engine.logs import hide_loading_bars
 from tinct_core.errors import Refusal
 from tinct_core.files import atomic_folder
@@ -79,7 +80,7 @@ def demo_pipeline(vae: AutoencoderKL) -> StableDiffusionPipeline:
 def save_demo_base(folder: Path) -> None:
     hide_loading_bars()
     vae = AutoencoderKL.from_pretrained(VAE.fetch("--demo"), use_safetensors=True)
-    with atomic_folder(folder, scratch=folder.parent) as partial:
+    with atomic_folder(folder, scratch=folder.parent) as partial, hidden("deepspeed"):
         demo_pipeline(vae).save_pretrained(partial)
 
 

@@ -7,7 +7,7 @@ from tinct_core.engine.cache import LatentCache, TextCache
 from tinct_core.engine.checkpoint import shared_checkpoint
 from tinct_core.engine.context import Context
 from tinct_core.engine.families.base import Family
-from tinct_core.engine.hardware import choose_device
+from tinct_core.engine.hardware import choose_device, release_memory
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.outcome import Retreat
 from tinct_core.engine.parallel.choice import wrap
@@ -54,6 +54,7 @@ def train_rank(run: Run, settings: Settings, peers: Peers, retreat: Retreat) -> 
     _name_cut_captions(run, trainee.family)
     batches = Batches(job, run.manifest.pictures, extra, latents, cached_text, trainee.family.objective(job.train))
     strategy = wrap(trainee, job, peers, checkpoint)
+    release_memory()  # The wrappers leave their first copies of the weights in reference cycles.
     updater = Updater(context, strategy, batches, checkpoint)
     train(context, updater, Previews(context, strategy, cached_text), checkpoint.step if checkpoint else 0)
 

@@ -27,7 +27,8 @@ class Trainee(nn.Module):
         for part in parts:
             self.add_module(part, family.part(part))
         # Layers that a full fine-tune leaves frozen still run, and must take their neighbours' format.
-        self._beside_trained = {each for part in trained_whole for each in family.part(part).parameters()}
+        # By id: FSDP replaces the parameters, and a reference here would keep the whole of each on the device.
+        self._beside_trained = {id(each) for part in trained_whole for each in family.part(part).parameters()}
         self.eval()
 
     def forward(self, batch: Batch | Callable[[], Tensor]) -> Tensor:
@@ -69,7 +70,9 @@ class Trainee(nn.Module):
         place = self.device.place
         for parameter in module.parameters():
             if not skip(parameter):
-                dtype = trained if parameter.requires_grad or parameter in self._beside_trained else self.device.dtype
+                dtype = (
+                    trained if parameter.requires_grad or id(parameter) in self._beside_trained else self.device.dtype
+                )
                 parameter.data = parameter.data.to(place, dtype, copy=parameter.requires_grad)
         for buffer in module.buffers():
             buffer.data = buffer.data.to(place)

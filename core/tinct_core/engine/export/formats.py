@@ -15,6 +15,7 @@ from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.metadata import adapter_metadata
 from tinct_core.engine.families.base import Family
 from tinct_core.engine.hardware import DTYPES, Device
+from tinct_core.engine.imports import hidden
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.methods import lora_layers, trains_base
 from tinct_core.engine.trainee import Trainee, assemble
@@ -96,7 +97,8 @@ class ModelFolder(Format):
         dtypes = self.predicting_parts(self.dtype) | {"vae": torch.float32}
         trainee = assemble(self.run.job, self.model, dtypes, self.device)
         trainee.use_weights((name, tensor.to(self.dtype)) for name, tensor in checkpoint.weights())
-        trainee.family.pipeline.save_pretrained(path)
+        with hidden("deepspeed"):  # Saving would load it, only to find that the model is not wrapped.
+            trainee.family.pipeline.save_pretrained(path)
         for file in (path / "model_index.json", *path.glob("*/config.json")):
             config = json.loads(file.read_bytes())
             config.pop("_name_or_path", None)  # It would show the server's folders.

@@ -163,6 +163,11 @@ class Hardware(Section):
         return self.devices * self.machines
 
     @property
+    def shards_weights(self) -> bool:
+        """If so, no rank holds the whole model, and none can run it without the others."""
+        return self.strategy in ("zero3", "fsdp")
+
+    @property
     def chosen_strategy(self) -> str:
         if self.strategy != "auto":
             return self.strategy

@@ -7,9 +7,11 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import psutil
 import pytest
 from diffusers import DiffusionPipeline
 
+from tests.service import alive
 from tests.support import TINCT, free_port, small_job, tinct, wait_for, write_job
 from tinct_core.runs import Report, Run
 
@@ -99,27 +101,43 @@ def test_two_network_namespaces_train_and_resume_one_model(start_machine, two_ho
     assert relative_error(run, Run(tmp_path / "alone")) < 1e-4
 
 
-def torchrun(job, output, **options):
-    launcher = ["--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    command = [sys.executable, "-m", "torch.distributed.run", *launcher, "--local-addr", "127.0.0.1"]
-    return subprocess.run(
-        [*command, *TINCT[1:], "train", job, "--output", output], capture_output=True, text=True, **options
-    )
+def torchrun(stack, job, output, *flags, **options):
+    command = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", *map(str, flags)]
+    command += [*TINCT[1:], "train", job, "--output", output]
+    process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options))
+    stack.callback(process.terminate)
+    return process
 
 
-def test_it_runs_under_torchrun_and_ignores_an_accelerate_config_in_the_home(bases, photos, tmp_path):
+@pytest.mark.parametrize(("machines", "devices"), [(1, 2), (2, 1)])
+def test_it_runs_under_torchrun_and_ignores_an_accelerate_config(bases, photos, tmp_path, machines, devices):
     config = tmp_path / "hub" / "accelerate" / "default_config.yaml"
     config.parent.mkdir(parents=True)
     config.write_text("distributed_type: DEEPSPEED\nmixed_precision: fp16\ndeepspeed_config: {zero_stage: 3}\n")
     stray = {"HF_HOME": str(tmp_path / "hub"), "ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_MIXED_PRECISION": "fp16"}
     job = write_job(tmp_path / "job.toml", small_job(bases("sd15"), photos))
-    result = torchrun(job, tmp_path / "run", env=os.environ | stray)
-    assert result.returncode == 0, result.stderr
+    flags = ["--nnodes", machines, "--nproc-per-node", devices, "--master-port", free_port(), "--node-rank"]
+    with ExitStack() as stack:
+        agents = [torchrun(stack, job, tmp_path / "run", *flags, n, env=os.environ | stray) for n in range(machines)]
+        for agent in agents:
+            errors = agent.communicate()[1]
+            assert agent.returncode == 0, errors
     report = Run(tmp_path / "run").read(Report)
     assert (report.verified, report.strategy, report.world_size, report.precision) == (True, "ddp", 2, "fp32")
 
 
 def test_torchrun_shows_a_refusal_as_the_root_cause(bases, photos, tmp_path):
     job = write_job(tmp_path / "job.toml", small_job(bases("sd15"), photos, hardware={"devices": 4}))
-    result = torchrun(job, tmp_path / "run")
-    assert "hardware.devices: is 4, but torchrun started 2" in result.stderr.partition("Root Cause")[2]
+    with ExitStack() as stack:
+        agent = torchrun(stack, job, tmp_path / "run", "--nproc-per-node", 2, "--master-port", free_port())
+        assert "hardware.devices: is 4, but torchrun started 2" in agent.communicate()[1].partition("Root Cause")[2]
+
+
+def test_ranks_that_are_still_starting_do_not_outlive_a_killed_launcher(bases, photos, tmp_path):
+    job = write_job(tmp_path / "job.toml", small_job(bases("sd15"), photos, hardware={"strategy": "ddp"}))
+    with psutil.Popen([*TINCT, "train", job, "--output", tmp_path / "run"]) as launcher:
+        [rank] = wait_for(lambda: [each for each in launcher.children() if "spawn_main" in str(each.cmdline())])
+        wait_for(lambda: rank.cpu_times().user > 0.5)
+        launcher.kill()
+    wait_for(lambda: not alive([rank]))
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()

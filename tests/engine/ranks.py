@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 import time
 from datetime import timedelta
 from functools import partial
@@ -206,3 +207,7 @@ def signal_own_machine(rank, victim, step, number):
             os.killpg(0, number)
 
     before(Updater, "update", act)
+
+
+def kill_own_machine_in_preview(rank, victim):
+    before(preview, "denoise", lambda *_, **__: rank == victim and os.killpg(0, signal.SIGKILL))

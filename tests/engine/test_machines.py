@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import time
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from tests.engine.test_matrix import SGD
 from tests.engine.weights import column, relative_error
 from tests.support import free_port, small_job, wait_for, write_job
 from tinct_core.engine.parallel import peers
+from tinct_core.engine.parallel.rendezvous import meeting_of
 from tinct_core.errors import Refusal
 from tinct_core.job import Hardware
 from tinct_core.runs import Report, Run
@@ -86,6 +88,22 @@ def test_when_a_whole_machine_is_lost_the_other_stops_and_names_it(machines, tmp
     [end] = machines(ranks.signal_own_machine, victim, 2, number, awaited=[1 - victim])
     assert end.startswith(f"Lost: Machine {victim} does not answer")
     assert time.time() - Run(tmp_path / "run-0").metrics_file.stat().st_mtime < 3 + 10
+
+
+def test_a_machine_lost_during_a_sharded_preview_is_not_taken_for_a_failed_preview(machines):
+    job = {"samples": {"prompts": ["a"], "steps": 1}, "hardware": {"strategy": "fsdp"}}
+    assert machines(ranks.kill_own_machine_in_preview, 1, awaited=[0], **job)[0].startswith("Lost: Machine 1")
+
+
+def test_a_run_is_not_started_over_when_the_machines_swap_numbers(machines, train):
+    train(into="run-1", train={"steps": 2})
+    assert all("machine 1 holds this run up to step 2" in end for end in machines())
+
+
+def test_a_host_name_that_means_loopback_is_refused(monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(socket.AF_INET, 0, 0, "", ("127.0.1.1", 1))])
+    with pytest.raises(Refusal, match="no other machine can reach"), meeting_of(Topology(1, 2, 0, ("node0", 1))):
+        pass
 
 
 @pytest.mark.parametrize(

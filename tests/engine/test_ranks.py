@@ -2,19 +2,25 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
 import time
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from tests.engine import ranks
 from tests.engine.test_matrix import LAYOUTS, SGD
 from tests.engine.weights import column, identical, relative_error, weights
 from tests.support import write_photos
+from tinct_core.data.pictures import decode
 from tinct_core.engine.checkpoint import latest_checkpoint
+from tinct_core.engine.parallel.rendezvous import Meeting
+from tinct_core.engine.parallel.watch import Watch
 from tinct_core.errors import Failure, Lost, Stopped
-from tinct_core.runs import Report
+from tinct_core.runs import Drawn, Report
+from tinct_core.topology import Topology
 
 PREVIEWS = {"prompts": ["a"], "steps": 1, "every": 2}
 
@@ -146,6 +152,25 @@ def test_a_preview_that_fails_on_one_rank_never_loses_the_run(train, in_ranks, l
     run = train(samples=PREVIEWS, hardware=two(layout))
     assert (run.read(Report).verified, run.read(Report).failed_previews) == (True, [0, 2, 3])
     assert "the planted fault" in run.log_file.read_text()
+
+
+def test_class_pictures_drawn_layer_by_layer_are_the_same(train, settings):
+    job = {"prior": {"prompt": "a toy", "images": 2}, "train": {"steps": 1}}
+    sharded = train(**job, hardware=two("fsdp"))
+    shutil.rmtree(settings.home / "cache")
+    pictures = [
+        [decode(run.picture_file(each)) for each in run.read(Drawn).pictures] for run in (sharded, train(**job))
+    ]
+    assert np.abs(np.subtract(*np.array(pictures, float))).max() <= 1
+
+
+def test_a_launcher_that_was_suspended_does_not_give_up_on_its_own_machine(tmp_path):
+    watch = Watch(Meeting(str(tmp_path / "store"), "lo").open("test"), Topology(devices=2), joined=False)
+    watch.start()
+    watch._contact -= 3600
+    assert watch.outcome is None
+    watch.finish()
+    watch.join()
 
 
 def test_one_machine_listens_on_loopback_alone(train, in_ranks, tmp_path):

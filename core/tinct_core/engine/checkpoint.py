@@ -101,6 +101,10 @@ def latest_checkpoint(run: Run) -> Checkpoint | None:
     return next(filter(Checkpoint.is_whole, reversed(_stored(run))), None)
 
 
+def latest_step(run: Run) -> int:
+    return max((checkpoint.step for checkpoint in _stored(run)), default=0)
+
+
 def shared_checkpoint(run: Run, peers: Peers) -> Checkpoint | None:
     """The first machine's latest, on every rank. The other machines get a copy in their scratch folder."""
     latest = latest_checkpoint(run) if peers.is_first else None

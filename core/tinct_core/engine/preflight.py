@@ -5,11 +5,12 @@ import math
 import shutil
 
 from tinct_core.catalog import OPTIMIZERS
+from tinct_core.engine.checkpoint import latest_step
 from tinct_core.engine.context import Context
 from tinct_core.engine.trainee import Trainee
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.recipe import options_of
-from tinct_core.runs import Basis
+from tinct_core.runs import Basis, Run
 
 
 def check_base(context: Context) -> None:
@@ -17,7 +18,7 @@ def check_base(context: Context) -> None:
     run, base = context.run, context.model.base
     if context.peers.is_first and not all(source.revision for source in (base.source, base.vae) if source):
         now = context.model.fingerprint()
-        if run.read(Basis).fingerprint not in (None, now) and any(run.checkpoints.glob("step-*")):
+        if run.read(Basis).fingerprint not in (None, now) and latest_step(run):
             raise Refusal.of(
                 "model.base", "its files have changed since the run began; restore them, or start a new run"
             )
@@ -43,7 +44,7 @@ def check_agreement(context: Context) -> None:
     run, model, peers = context.run, context.model, context.peers
     if peers.size == 1:
         return
-    facts: dict[str, str] = {"hardware.precision": context.device.precision}
+    facts: dict[str, str] = {"hardware.precision": context.device.precision, "device": context.device.place.type}
     if peers.topology.machines > 1 and peers.local_rank == 0:
         # Paths may differ between machines. What lies there may not.
         options = options_of(run.job).items()
@@ -56,6 +57,11 @@ def check_agreement(context: Context) -> None:
 
     first = peers.share(facts)
     machine = peers.topology.machine
+    reached = peers.share(latest_step(run))
+    # Another machine's run is a folder within its --output.
+    if machine and (own := latest_step(Run(run.path.parent))) > reached:
+        cause = f"machine {machine} holds this run up to step {own}, and machine 0 only up to {reached}"
+        raise Refusal.of("--machine-rank", f"{cause}; give 0 to the machine that holds the checkpoints")
     refuse_if_any(
         Problem(name, f"differs: {first.get(name)} on machine 0, {value} on machine {machine}; make them the same")
         for name, value in facts.items()

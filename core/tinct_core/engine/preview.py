@@ -11,8 +11,8 @@ from tinct_core.engine.cache import TextCache
 from tinct_core.engine.context import Context
 from tinct_core.engine.hardware import release_memory
 from tinct_core.engine.outcome import StartAgain
-from tinct_core.engine.parallel.strategy import Strategy
 from tinct_core.engine.sampling import decode, denoise
+from tinct_core.engine.trainee import Trainee
 from tinct_core.files import atomic_file
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Previews:
     context: Context
-    strategy: Strategy
+    trainee: Trainee
     text: TextCache | None
 
     def draw_if_due(self, step: int) -> None:
@@ -31,7 +31,7 @@ class Previews:
         try:
             if not context.retreat.previews:
                 context.reporter.preview_failed(step)
-            elif context.peers.is_first or self.strategy.shards_weights:
+            elif context.peers.is_first or context.run.job.hardware.shards_weights:
                 self._save(step, self._denoise_all(step))
         except StartAgain:
             raise
@@ -45,16 +45,16 @@ class Previews:
     def _denoise_all(self, step: int) -> list[Tensor]:
         prompts, retreat = self.context.run.job.samples.prompts, self.context.retreat
         try:
-            return [self.strategy.trainee(partial(self._denoise, *each)) for each in enumerate(prompts)]
+            return [self.trainee(partial(self._denoise, *each)) for each in enumerate(prompts)]
         except Exception as error:
-            if not self.strategy.shards_weights:
+            if not self.context.run.job.hardware.shards_weights:
                 raise
             # The others are waiting for this rank's shards, in the middle of the model.
             message = f"The preview at step {step} failed, so no more are drawn."
             raise StartAgain(message, retreat.model_copy(update={"previews": False})) from error
 
     def _denoise(self, index: int, prompt: str) -> Tensor:
-        job, family, device = self.context.run.job, self.strategy.trainee.family, self.context.device
+        job, family, device = self.context.run.job, self.trainee.family, self.context.device
         with device.autocast():
             text = self.text.get([prompt, ""]) if self.text else family.encode_text([prompt, ""])
         size, samples = job.train.resolution, job.samples
@@ -65,4 +65,4 @@ class Previews:
     def _save(self, step: int, drawn: list[Tensor]) -> None:
         for index, latents in enumerate(drawn if self.context.peers.is_first else ()):
             with atomic_file(self.context.run.samples / f"step-{step:06d}-{index:02d}.png") as file:
-                decode(self.strategy.trainee.family, latents).save(file, "PNG")
+                decode(self.trainee.family, latents).save(file, "PNG")

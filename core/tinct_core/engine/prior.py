@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import torch
+from diffusers.hooks import apply_group_offloading
 
 from tinct_core.data.buckets import Size
 from tinct_core.data.scan import Picture
@@ -47,7 +48,11 @@ def _draw_into_cache(context: Context, text: TextCache, prompt: str, count: int)
     paths = [entry(context.cache / "class", ".png", *key, seed) for seed in range(count)]
     if missing := [seed for seed in context.peers.own_share(range(count)) if not paths[seed].exists()]:
         encoded, guidance = text.get([prompt, ""]), family_entry.guidance
-        family = model.load({family_entry.denoiser: device.dtype, "vae": torch.float32}, device.place)
+        family = model.load({family_entry.denoiser: device.dtype, "vae": torch.float32})
+        if context.run.job.hardware.shards_weights:  # Then the whole denoiser may not fit the device.
+            apply_group_offloading(family.part(family_entry.denoiser), device.place, offload_type="leaf_level")
+        else:
+            family.part(family_entry.denoiser).to(device.place)
         for seed in context.reporter.each("drawing class pictures", missing):
             latents = denoise(family, encoded, device, side, steps=DENOISING_STEPS, guidance=guidance, seed=seed)
             with atomic_file(paths[seed]) as partial:

@@ -56,7 +56,7 @@ def train_rank(run: Run, settings: Settings, peers: Peers, retreat: Retreat) -> 
     strategy = wrap(trainee, job, peers, checkpoint)
     release_memory()  # The wrappers leave their first copies of the weights in reference cycles.
     updater = Updater(context, strategy, batches, checkpoint)
-    train(context, updater, Previews(context, strategy, cached_text), checkpoint.step if checkpoint else 0)
+    train(context, updater, Previews(context, trainee, cached_text), checkpoint.step if checkpoint else 0)
 
 
 def _name_cut_captions(run: Run, family: Family) -> None:

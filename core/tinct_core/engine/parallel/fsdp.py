@@ -13,7 +13,6 @@ from tinct_core.engine.parallel.strategy import Layout
 
 
 class FullySharded(SingleDevice):
-    shards_weights = True
     recovers_from_errors = False
 
     def _wrap(self) -> nn.Module:

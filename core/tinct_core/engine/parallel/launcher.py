@@ -21,7 +21,7 @@ from tinct_core.engine.parallel.peers import Peers
 from tinct_core.engine.parallel.rendezvous import Meeting, meeting_of
 from tinct_core.engine.parallel.watch import POLL_SECONDS, SECONDS_OF_SILENCE, Watch, publish
 from tinct_core.engine.rank import train_rank
-from tinct_core.engine.signals import stop_requests
+from tinct_core.engine.signals import ignoring_ctrl_c, stop_requests
 from tinct_core.errors import Failure, Refusal, Stopped
 from tinct_core.processes import describe_signal, die_with
 from tinct_core.runs import Run
@@ -62,14 +62,15 @@ def launch(run: Path, settings: Settings, topology: Topology, *, console: bool) 
 
 def _run_ranks(attempt: Attempt) -> Outcome | None:
     topology = attempt.topology
-    watch = Watch(attempt.meeting.open(f"{attempt.number}/launchers"), topology)
+    watch = Watch(attempt.meeting.open(f"{attempt.number}/launchers"), topology, joined=attempt.number > 0)
     watch.start()
     ranks: dict[int, BaseProcess] = {}
     try:
         with stop_requests() as stop:
             for local_rank in topology.local_ranks:
                 process = PROCESSES.Process(target=run_rank, args=(attempt, local_rank), daemon=True)
-                process.start()
+                with ignoring_ctrl_c():  # Inherited. Ctrl-C reaches the launcher too, which passes it on once.
+                    process.start()
                 ranks[topology.machine * topology.devices + local_rank] = process
             told = False
             while not ((outcome := watch.outcome) or watch.all_finished):
@@ -105,7 +106,9 @@ def _death(rank: int, code: int, *, asked_to_stop: bool) -> Outcome:
 def run_rank(attempt: Attempt, local_rank: int) -> None:
     """A rank's whole life."""
     die_with(os.getppid())
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which passes it on once.
+    launcher = multiprocessing.parent_process()
+    if launcher and not launcher.is_alive():  # It died during this process's imports, and the run's lock with it.
+        os._exit(1)
     warnings.simplefilter("ignore")
     topology, meeting = attempt.topology, attempt.meeting
     meeting.choose_interface(only=topology.machines == 1)
@@ -131,8 +134,11 @@ def run_rank(attempt: Attempt, local_rank: int) -> None:
     os._exit(status)  # Tearing down a process group waits for ranks that may be gone.
 
 
-def _is_from_the_network(error: BaseException) -> bool:
-    return isinstance(error, torch.distributed.DistError) or "/gloo/" in str(error)
+def _is_from_the_network(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    is_own = isinstance(error, torch.distributed.DistError) or "/gloo/" in str(error)
+    return is_own or _is_from_the_network(error.__cause__)
 
 
 def _outcome(error: BaseException, rank: int) -> Outcome:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from ipaddress import ip_address
 
 import psutil
 import torch.distributed as dist
@@ -36,9 +37,11 @@ class Meeting:
 
     def choose_interface(self, *, only: bool) -> None:
         """gloo would go by the host's name, which leads to loopback on many machines and to the network on others."""
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        # NCCL takes a name without "=" as a prefix.
+        for name, value in (("GLOO_SOCKET_IFNAME", self.interface), ("NCCL_SOCKET_IFNAME", f"={self.interface}")):
             if only or name not in os.environ:
-                os.environ[name] = self.interface
+                os.environ[name] = value
+        os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # Its status service would listen on a fixed port.
 
 
 @contextmanager
@@ -53,6 +56,9 @@ def meeting_of(topology: Topology) -> Iterator[Meeting]:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except OSError as error:
         raise Refusal.of("--rendezvous", f"{host} is not a known host ({error.strerror})") from None
+    if topology.machines > 1 and host not in (address[0], "localhost") and ip_address(address[0]).is_loopback:
+        way_out = "give machine 0's IP address (with torchrun, as --master-addr or --local-addr)"
+        raise Refusal.of("--rendezvous", f"{host} is {address[0]} here, which no other machine can reach; {way_out}")
     hosted_by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     server = _serve(host, port, family) if topology.launcher == 0 and not hosted_by_torchrun else None
     own_address = _wait_for(str(address[0]), port)

@@ -15,7 +15,6 @@ from tinct_core.job import Job
 
 
 class SingleDevice:
-    shards_weights = False
     recovers_from_errors = True
 
     def __init__(self, trainee: Trainee, job: Job, checkpoint: Checkpoint | None) -> None:

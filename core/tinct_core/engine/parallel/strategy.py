@@ -25,8 +25,6 @@ class Strategy(Protocol):
     trainee: Trainee
     optimizer: torch.optim.Optimizer
     """torch's own, with a `part` in each group."""
-    shards_weights: bool
-    """If so, no rank can run the model without the others."""
     recovers_from_errors: bool
     """Whether a forward or backward pass that raised can simply be done again."""
 

@@ -22,8 +22,10 @@ def publish(store: dist.Store, outcome: Outcome) -> None:
 class Watch(threading.Thread):
     """Does all of a launcher's talking with the store, because a call to it can block for ever on a cut cable."""
 
-    def __init__(self, store: dist.Store, topology: Topology) -> None:
+    def __init__(self, store: dist.Store, topology: Topology, *, joined: bool) -> None:
+        """`joined` says that all launchers have been heard from before, in an earlier attempt."""
         super().__init__(daemon=True)
+        self._joined = joined
         self._store, self._topology = store, topology
         self._to_say: Outcome | None = None
         self._said: Outcome | None = None
@@ -44,12 +46,15 @@ class Watch(threading.Thread):
 
     @property
     def outcome(self) -> Outcome | None:
-        if self._said or self._all_finished:
-            return self._said
-        if time.monotonic() - self._contact > SECONDS_OF_SILENCE or not self.is_alive():
-            time.sleep(POLL_SECONDS)  # The thread may have ended because it has just heard.
-            return self._said or (None if self._all_finished else self._to_say or self._lost(0))
-        return None
+        if self._is_cut_off():
+            self.join(2)  # It may be this process that was suspended, and the thread is about to hear again.
+            if self._is_cut_off():
+                return self._to_say or self._lost(0)
+        return self._said
+
+    def _is_cut_off(self) -> bool:
+        silent = self._topology.launchers > 1 and time.monotonic() - self._contact > SECONDS_OF_SILENCE
+        return (silent or not self.is_alive()) and not (self._said or self._all_finished)
 
     def run(self) -> None:
         store, me, launchers = self._store, self._topology.launcher, self._topology.launchers
@@ -76,7 +81,7 @@ class Watch(threading.Thread):
             count, (known, since) = self._store.add(f"beat/{other}", 0), self._beats[other]
             if count != known:
                 self._beats[other] = (count, time.monotonic())
-            elif time.monotonic() - since > (SECONDS_OF_SILENCE if count else SECONDS_TO_JOIN):
+            elif time.monotonic() - since > (SECONDS_OF_SILENCE if count or self._joined else SECONDS_TO_JOIN):
                 self.tell(self._lost(other))
 
     def _take_leave(self) -> None:

@@ -25,7 +25,7 @@ MAX_BUCKET = 50_000_000
 
 
 def _import_deepspeed(place: torch.device) -> Any:
-    os.environ.update(DS_ACCELERATOR=place.type, LOCAL_RANK=str(place.index or 0))
+    os.environ.update(DS_ACCELERATOR=place.type, LOCAL_RANK=str(place.index or 0), DS_ALLOW_DEPRECATED_FP16="1")
     os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     import deepspeed
@@ -79,16 +79,16 @@ class Zero:
         self._deepspeed = _import_deepspeed(trainee.device.place)
         config = _config(job, trainee)
         self.trainee, self._parameters = trainee, trainee.trainable()
-        self.shards_weights = config["zero_optimization"]["stage"] == 3
+        self._stage_3 = job.hardware.shards_weights
         unrounded = {name: parameter.data for name, parameter in self._parameters.items()}
 
         half = config["fp16"]["enabled"] or config["bf16"]["enabled"]
         working = trainee.device.dtype if half else torch.float32
-        if self.shards_weights:
+        if self._stage_3:
             for parameter in trainee.parameters():
                 parameter._ds_zero_init_dtype = working  # type: ignore[attr-defined]
             self._deepspeed.zero.Init(module=trainee, config_dict_or_path=config, dtype=working)
-        trainee.place(trainee, working, skip=lambda parameter: self.shards_weights)
+        trainee.place(trainee, working, skip=lambda parameter: self._stage_3)
 
         self.optimizer = build_optimizer(job.train, self._parameters)
         self._engine = self._deepspeed.initialize(model=trainee, optimizer=self.optimizer, config=config)[0]
@@ -126,16 +126,16 @@ class Zero:
         zero, stage = self._zero, int(self._engine.zero_optimization_stage())
         if zero.optimizer is not self.optimizer:  # DeepSpeed may put its own in place of the one it is given.
             stage = 0
-        offload = bool(zero.offload_optimizer if self.shards_weights else zero.cpu_offload)
+        offload = bool(zero.offload_optimizer if self._stage_3 else zero.cpu_offload)
         return Layout(f"zero{stage}", self._engine.dp_world_size, offload, self.trainee.computed_in)
 
     def _partitions(self) -> list[Tensor]:
         """The flat fp32 tensors that the optimizer really updates on this rank."""
         zero = self._zero
-        return list(zero.fp32_partitioned_groups_flat if self.shards_weights else zero.single_partition_of_fp32_groups)
+        return list(zero.fp32_partitioned_groups_flat if self._stage_3 else zero.single_partition_of_fp32_groups)
 
     def _link_state(self) -> None:
-        if not self.shards_weights:  # Left alone, only the first group's state can be found by parameter.
+        if not self._stage_3:  # Left alone, only the first group's state can be found by parameter.
             self._zero._relink_hp_params_optimizer_state()
 
     def _restore(self, checkpoint: Checkpoint) -> None:
@@ -152,7 +152,7 @@ class Zero:
 
     def _set(self, parameter: Any, key: str | None, whole: Tensor) -> None:
         """Writes this rank's part of a master weight, or of the optimizer's state under `key`."""
-        if not self.shards_weights:
+        if not self._stage_3:
             parameter.set_full_hp_param(whole, key)
             return
         # Stage 3's own setter fails on a size that the world size does not divide.

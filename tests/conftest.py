@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 
 import pytest
 
@@ -19,6 +20,9 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("TINCT_")]:
         del os.environ[name]
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from more, and two tests run at a time.
+    # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

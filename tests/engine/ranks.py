@@ -23,6 +23,7 @@ from tinct_core.settings import Settings
 
 WARM = multiprocessing.get_context("forkserver")
 WARM.set_forkserver_preload(["tinct_core.engine.stages", "deepspeed", "tests.tiny", "tests.engine.ranks"])
+SILENCE = 6
 RUN_RANK = launcher.run_rank
 gc.freeze()  # Or each of the engine's collections would walk through all of the libraries.
 
@@ -113,14 +114,14 @@ def fail_preview(rank, victim, function):
 
 def dawdle(rank, notes):
     """The first rank takes longer over its first picture, preview and checkpoint than a collective may."""
-    peers.COLLECTIVE_TIMEOUT = timedelta(seconds=3)
+    peers.COLLECTIVE_TIMEOUT = timedelta(seconds=6)
     seen = set()
 
     def pause(name, *_, **__):
         note(notes, rank, name, dist.is_initialized())
         if rank == 0 and name not in seen:
             seen.add(name)
-            time.sleep(3.5)
+            time.sleep(6.5)
 
     before(Family, "encode_images", partial(pause, "encode"))
     before(preview, "decode", partial(pause, "preview"))
@@ -190,7 +191,7 @@ def machine(home, job_file, output, number, port, fault):
     from tinct_cli.train import train_job
 
     os.setpgrp()
-    watch.SECONDS_OF_SILENCE = 3
+    watch.SECONDS_OF_SILENCE = SILENCE
     launcher.PROCESSES = multiprocessing.get_context("fork")
     if fault:
         launcher.run_rank = partial(run_after, fault[0], fault[1:])

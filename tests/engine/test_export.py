@@ -9,9 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.engine.weights import CPU, adapter, model_of
 from tinct_core.engine.checkpoint import latest_checkpoint
-from tinct_core.engine.export import formats
-from tinct_core.engine.export import verify as verify_module
-from tinct_core.engine.export.verify import verify
+from tinct_core.engine.export import formats, verification
+from tinct_core.engine.export.verification import verify
 from tinct_core.engine.families.sdxl import StableDiffusionXL
 from tinct_core.engine.trainee import Trainee
 from tinct_core.errors import Failure
@@ -161,12 +160,12 @@ def test_heavy_rounding_is_stated_and_exporting_again_in_fp32_ends_it(train):
 
 
 def test_a_card_too_small_for_the_verifier_does_not_fail_a_good_file(train, monkeypatch):
-    probe = verify_module._probe
+    probe = verification._probe
 
     def on_a_small_card(family, exported, dtype):
         if exported.device != CPU:
             raise torch.OutOfMemoryError
         return probe(family, exported, dtype)
 
-    monkeypatch.setattr(verify_module, "_probe", on_a_small_card)
+    monkeypatch.setattr(verification, "_probe", on_a_small_card)
     assert train(hardware={"precision": "bf16"}).read(Report).verified

@@ -36,6 +36,8 @@ def test_a_build_that_finds_the_gpu_but_has_no_kernels_for_it_is_refused(plug_in
 
     plug_in("Tesla V100", (7, 0), 13000)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     monkeypatch.setattr(torch, "ones", no_kernel)
     with pytest.raises(Refusal, match="cu126"):
         choose_device(Hardware())

@@ -87,7 +87,7 @@ def test_a_ranks_error_reaches_both_machines_and_the_first_ones_log(machines, tm
 def test_when_a_whole_machine_is_lost_the_other_stops_and_names_it(machines, tmp_path, victim, number):
     [end] = machines(ranks.signal_own_machine, victim, 2, number, awaited=[1 - victim])
     assert end.startswith(f"Lost: Machine {victim} does not answer")
-    assert time.time() - Run(tmp_path / "run-0").metrics_file.stat().st_mtime < 3 + 10
+    assert time.time() - Run(tmp_path / "run-0").metrics_file.stat().st_mtime < ranks.SILENCE + 10
 
 
 def test_a_machine_lost_during_a_sharded_preview_is_not_taken_for_a_failed_preview(machines):

@@ -1,4 +1,4 @@
-"""Every strategy on two real ranks, against one process. `pytest -s` prints the figures of docs/hardware.md."""
+"""Every strategy on two real ranks, against one process. `pytest -n0 -s` prints the figures of docs/hardware.md."""
 
 import shutil
 

@@ -53,7 +53,7 @@ class ModelFiles:
             )
         scheduler = json.loads((self.folder / "scheduler" / "scheduler_config.json").read_bytes())
         if scheduler.get("_class_name") in NEED_OTHER_PACKAGES or scheduler.get("use_beta_sigmas"):
-            given["scheduler"] = EulerDiscreteScheduler.from_config(scheduler, use_beta_sigmas=False)
+            given["scheduler"] = None
         pipeline = family.pipeline_class.from_pretrained(
             self.folder,
             variant=self.base.source.variant,
@@ -62,6 +62,8 @@ class ModelFiles:
             **family.without_extras,
             **given,
         )
+        if pipeline.scheduler is None:
+            pipeline.scheduler = EulerDiscreteScheduler.from_config(scheduler, use_beta_sigmas=False)
         pipeline.set_progress_bar_config(disable=True)
         for part in parts:
             self._check_complete(part, getattr(pipeline, part))

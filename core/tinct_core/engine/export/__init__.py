@@ -5,7 +5,7 @@ import logging
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.card import model_card
 from tinct_core.engine.export.formats import format_for
-from tinct_core.engine.export.verify import verify
+from tinct_core.engine.export.verification import verify
 from tinct_core.engine.hardware import Device, release_memory
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.progress import Reporter

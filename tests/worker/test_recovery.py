@@ -47,8 +47,10 @@ def test_a_job_on_two_devices_waits_for_both_and_survives_a_killed_rank(start_se
         options = {"train": {"steps": steps, "checkpoint_every": 5}, "hardware": {"devices": devices}}
         return server.submit(small_job(bases("sd15"), dataset, **options))
 
-    small, large, too_large = submit(1, 10**6), submit(2, 40), submit(3, 1)
-    server.wait_for_step(small, 1)
+    small = submit(1, 10**6)
+    server.wait_for_step(small, 1)  # Two idle slots may start jobs that arrive together in either order.
+    large, too_large = submit(2, 60), submit(3, 1)
+    server.wait_for_step(small, server.job(small)["step"] + 30)
     assert server.job(large)["status"] == "queued"
     server.api.post(f"/api/v1/jobs/{small}/cancel")
     server.wait_for_step(large, 6)

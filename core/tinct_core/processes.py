@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -54,3 +55,21 @@ def stop(child: subprocess.Popen[bytes], grace: float) -> None:
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGKILL)
     child.wait()
+
+
+class SignalFlag:
+    """What signal handlers set. threading.Event takes a lock, and a handler that interrupts its holder deadlocks."""
+
+    def __init__(self) -> None:
+        self._raised = False
+
+    def set(self) -> None:
+        self._raised = True
+
+    def is_set(self) -> bool:
+        return self._raised
+
+    def wait(self, seconds: float) -> bool:
+        """Pauses, unless it is set. Returns whether it is."""
+        time.sleep(0 if self._raised else seconds)
+        return self._raised

@@ -30,7 +30,7 @@ class Slot(Worker):
             with suppress(ProcessLookupError):
                 os.kill(self.horse_pid, signal.SIGTERM)
         else:
-            raise SystemExit
+            os._exit(0)  # Nothing is under way, and an exception raised in a signal handler can be swallowed.
 
     def maintain_heartbeats(self, job: Job, execution: Execution) -> None:
         # A running job needs nothing from Redis, so an outage must not end it.

@@ -3,12 +3,11 @@
 import os
 import signal
 import subprocess
-import threading
 from contextlib import ExitStack
 
 from tinct_core.errors import Lost, NotFound
 from tinct_core.jobs import State, SubmittedRun
-from tinct_core.processes import describe_signal, python_module, spawn, stop
+from tinct_core.processes import SignalFlag, describe_signal, python_module, spawn, stop
 from tinct_core.queue import JobQueue, interrupt
 from tinct_core.runs import Progress, Report
 from tinct_core.settings import Settings
@@ -23,7 +22,7 @@ SECRETS = ("TINCT_TOKEN", "TINCT_REDIS_URL")
 
 def supervise(id: str) -> None:
     """What RQ runs, in a process forked for the job. SIGTERM makes it checkpoint the job and put it back."""
-    shutdown = threading.Event()
+    shutdown = SignalFlag()
     signal.signal(signal.SIGTERM, lambda *_: shutdown.set())
     queue = JobQueue(Settings.from_environment())
     with ExitStack() as stack:
@@ -56,7 +55,7 @@ def supervise(id: str) -> None:
         queue.deliver(run, first=True)
 
 
-def _run_engine(run: SubmittedRun, lock: int, reservation: Reservation, shutdown: threading.Event) -> int:
+def _run_engine(run: SubmittedRun, lock: int, reservation: Reservation, shutdown: SignalFlag) -> int:
     environment = {name: value for name, value in os.environ.items() if name not in SECRETS} | reservation.environment
     with run.log_file.open("ab") as log:
         # The engine shares the locks, so the run and its devices stay locked for as long as it lives.

@@ -4,13 +4,12 @@ import logging
 import os
 import signal
 import subprocess
-import threading
 import time
 
 from redis import RedisError
 
 from tinct_core.gpus import visible_gpus
-from tinct_core.processes import python_module, spawn, stop
+from tinct_core.processes import SignalFlag, python_module, spawn, stop
 from tinct_core.queue import JobQueue
 from tinct_core.settings import Settings
 from tinct_worker.devices import VARIABLE, find_devices
@@ -28,7 +27,7 @@ def work(settings: Settings, devices: int | None) -> None:
     queue.require_redis()
     found = find_devices(devices)
     environment = os.environ | {VARIABLE: ",".join(found)}
-    stopping = threading.Event()
+    stopping = SignalFlag()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
     log.info("The worker is ready, with %d %s device(s).", len(found), "GPU" if visible_gpus() else "CPU")

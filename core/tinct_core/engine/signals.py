@@ -1,15 +1,16 @@
 """Stopping between steps."""
 
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tinct_core.processes import SignalFlag
+
 
 @contextmanager
-def stop_requests() -> Iterator[threading.Event]:
+def stop_requests() -> Iterator[SignalFlag]:
     """Turns SIGTERM and the first Ctrl-C into a request. A signal that the process ignores stays ignored."""
-    requested = threading.Event()
+    requested = SignalFlag()
 
     def request(number: int, frame: object) -> None:
         if requested.is_set() and number == signal.SIGINT:

@@ -1,14 +1,17 @@
 """The job: every option, declared once. The job file, the REST schema, the form and the reference come from here."""
 
+import re
 import unicodedata
 from typing import Annotated, Literal, Self
 
+from PIL import ImageColor
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from tinct_core.options import Only, Recipe, Section, from_catalog
 
 MAX_CAPTION_LENGTH = 10_000
 DATASET_PREFIX = "dataset:"
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Rate = Annotated[float, Field(ge=0, le=100)]
@@ -32,15 +35,43 @@ def _possible_path(text: str) -> str:
     return text
 
 
+def _colour(text: str) -> str:
+    if len(ImageColor.getrgb(text)) > 3:
+        raise ValueError("must be opaque")
+    return text
+
+
+def _hub_id(text: str) -> str:
+    if not HUB_ID.fullmatch(text):
+        raise ValueError("must be a Hub id such as owner/name")
+    return text
+
+
 Location = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_possible_path)]
 Prompt = Annotated[str, Field(max_length=MAX_CAPTION_LENGTH), AfterValidator(_words)]
+Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_single_line)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Side = Annotated[int, Field(ge=64, le=4096, multiple_of=32)]
+Sides = Side | Annotated[list[Side], Field(min_length=1, max_length=16)]
+
+UNET = Only("family", ("sd15", "sd2", "sdxl"))
+
+
+def sides(resolution: int | list[int]) -> list[int]:
+    return sorted(set(resolution)) if isinstance(resolution, list) else [resolution]
 
 
 class Model(Section):
     base: Location
-    """The model to start from: a Hub id or a diffusers folder."""
+    """The model to start from: a Hub id, a diffusers folder or a single .safetensors file."""
+    parts: Location | None = None
+    """For a single-file base: the Hub id or diffusers folder with its configs and tokenizers. Default: the family's."""
     vae: Location | None = None
-    """A VAE to use in place of the base's: a Hub id or a diffusers folder."""
+    """A VAE to use in place of the base's: a Hub id, a diffusers folder or a .safetensors file."""
+    prediction: Annotated[Literal["auto", "epsilon", "v_prediction"], UNET] = "auto"
+    """What the model predicts. `auto` is what the base says of itself."""
+    zero_terminal_snr: Annotated[Literal["auto"] | bool, UNET] = "auto"
+    """Whether the last timestep is pure noise. `auto` is what the base says of itself."""
     clip_skip: Annotated[int, Only("family", ("sd15", "sd2"))] = Field(default=1, ge=1, le=32)
     """Which text encoder layer is read, counted from the end as in kohya_ss and A1111: 1 is the last."""
     quantize: Literal["auto", "none"] = "auto"
@@ -49,22 +80,50 @@ class Model(Section):
 
 class Data(Section):
     path: Location
-    """A folder of pictures, a .zip, or `dataset:ID` for an upload."""
+    """A folder of pictures, a .zip, a .parquet file, a Hub data set, or `dataset:ID` for an upload."""
+    subset: Name | None = None
+    """Which configuration of a Hub data set is read. Default: its first. The split is `train`."""
+    image_column: Name | None = None
+    """The column of a Hub data set or parquet file that holds the pictures. Default: the only one that does."""
+    caption_column: Name | None = None
+    """The column of captions there, or in metadata.jsonl or metadata.csv. Default: `text`, `caption` or `prompt`."""
     prompt: Prompt | None = None
     """The caption of pictures that have none of their own, such as `a photo of sks dog`."""
-    repeats: int = Field(default=1, ge=1, le=10_000)
-    """How often each picture is seen in one epoch."""
+    own_captions: bool = True
+    """Read the pictures' own captions. If false, every picture gets `prompt`."""
+    trigger: Prompt | None = None
+    """Put first in each caption that lacks it. The tag that holds it is never moved or dropped alone."""
+    shuffle_tags: bool = False
+    """Shuffle the comma-separated tags of each caption."""
+    keep_tags: int = Field(default=0, ge=0, le=1000)
+    """How many of a caption's own first tags are neither shuffled nor dropped."""
+    tag_dropout: Share = 0
+    """The chance that each of the other tags is left out."""
+    caption_dropout: Share = 0
+    """The chance that a picture is shown with the empty caption."""
+    repeats: Literal["auto"] | Annotated[int, Field(ge=1, le=10_000)] = "auto"
+    """How often each picture is seen in one epoch. `auto` is N in a kohya folder such as `10_sks dog`, else 1."""
+    resolution: Sides | None = None
+    """This source's resolution, in place of `train.resolution`."""
     flip: bool = False
     """Mirror each picture half of the time."""
+    crop: Literal["center", "random"] = "center"
+    """Where a picture is cut if its shape is not its bucket's."""
+    background: Annotated[str, Field(max_length=50), AfterValidator(_colour)] = "white"
+    """The colour behind transparent pixels: a name, or `#rrggbb`."""
+    mask: Literal["files", "alpha", "none"] = "files"
+    """What weights the loss within a picture: its mask file if it has one, its alpha channel, or nothing."""
+    mask_path: Location | None = None
+    """A folder of mask files, named as their pictures are. Default: `NAME-masklabel.png` beside each picture."""
 
 
 class Prior(Section):
-    prompt: Prompt
-    """The subject's class, such as `a photo of a dog`."""
+    prompt: Prompt | None = None
+    """The subject's class, such as `a photo of a dog`. Needed to draw class pictures, or for those with no caption."""
     path: Location | None = None
     """Class pictures: a folder, a .zip or `dataset:ID`. All are used, and nothing is written there."""
-    images: int = Field(default=200, ge=1, le=100_000)
-    """How many class pictures there must be. The base draws those that `path` lacks."""
+    images: int = from_catalog(ge=1, le=200_000)
+    """How many class pictures there must be. The base draws those that `path` lacks. Default: 200 with a `prompt`."""
     weight: float = Field(default=1.0, gt=0, le=100)
     """The weight of the class pictures' loss beside the subject's."""
 
@@ -83,6 +142,8 @@ class Method(Section):
     """The adapted layers: the attention projections, or those and the feed-forward layers."""
     text_encoder: bool = False
     """Train the text encoders too."""
+    start_from: Annotated[Location | None, LORA] = None
+    """A LoRA file to continue from. Its layers keep their own ranks and alphas."""
 
 
 class Train(Section):
@@ -92,8 +153,14 @@ class Train(Section):
     """The number of passes over the data, in place of `steps`."""
     batch_size: int = Field(default=4, ge=1, le=4096)
     """Pictures in one update, over all devices together, not counting class pictures."""
-    resolution: int = from_catalog(ge=64, le=4096, multiple_of=32)
-    """The side of a square picture; other shapes get about the same area. Default: the base's own."""
+    resolution: Sides = from_catalog()
+    """The side of a square picture, or a list of sides; other shapes get about that area. Default: the base's own."""
+    buckets: bool = True
+    """Train each picture near its own shape. If false, all are cropped to squares."""
+    caption_tokens: Annotated[int, UNET] = from_catalog(ge=75, le=3000, multiple_of=75)
+    """The most tokens of a caption that CLIP reads, in as many chunks of 75 as the caption needs. Default: 225."""
+    caption_variants: int = Field(default=16, ge=1, le=10_000)
+    """How many versions of each caption `shuffle_tags` and `tag_dropout` make. Each is encoded once and cached."""
     optimizer: Literal["adamw", "adamw8bit", "sgd"] = "adamw"
     """The optimizer. `adamw8bit` does not work with ZeRO or FSDP, and `sgd` has no momentum."""
     learning_rate: float = from_catalog(gt=0, le=100)
@@ -138,6 +205,14 @@ class Samples(Section):
 class Output(Section):
     dtype: Precision = "fp16"
     """The number format of the exported weights."""
+    single_file: Annotated[bool, UNET, Only("method.kind", ("full",))] = True
+    """Also export the model as one .safetensors file, for ComfyUI and A1111."""
+    push_to: Annotated[str, Field(max_length=200), AfterValidator(_hub_id)] | None = None
+    """A Hub repository, as `owner/name`, that gets the verified model and its card. Needs `HF_TOKEN`."""
+    public: bool = False
+    """Let `push_to` be public. Otherwise it is made private, and a public one is refused."""
+    trackers: list[Literal["tensorboard", "wandb"]] = Field(default=[], max_length=2)
+    """Where metrics and previews are sent too."""
 
 
 class Hardware(Section):
@@ -187,6 +262,11 @@ class Job(Section):
     samples: Annotated[Samples, Recipe(False)] = Field(default_factory=Samples)
     output: Annotated[Output, Recipe(False)] = Field(default_factory=Output)
     hardware: Annotated[Hardware, Recipe(False)] = Field(default_factory=Hardware)
+
+    @property
+    def side(self) -> int:
+        """The size of previews and class pictures."""
+        return max(sides(self.train.resolution))
 
     @property
     def examples_per_step(self) -> int:

@@ -1,7 +1,7 @@
 """Jobs as TOML files and as plain dictionaries."""
 
-import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,11 @@ from pydantic import ValidationError
 
 from tinct_core.errors import Refusal
 from tinct_core.files import read_text
-from tinct_core.job import DATASET_PREFIX, Job
-from tinct_core.options import explain
+from tinct_core.job import DATASET_PREFIX, HUB_ID, Job
+from tinct_core.options import Section, explain
 
 MAX_FILE_BYTES = 2**20
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+FILES = (".safetensors", ".ckpt", ".zip", ".parquet")
 
 
 def parse_job(fields: dict[str, Any], *, typed_by_hand: bool = False) -> Job:
@@ -46,12 +46,16 @@ def load_job(path: Path) -> Job:
         raise Refusal.of(str(path), f"is not valid TOML: {error}") from None
 
     folder = path.absolute().parent
-    job.model.base = _model_location(job.model.base, folder)
-    if job.model.vae:
-        job.model.vae = _model_location(job.model.vae, folder)
-    for source in (*job.data, job.prior):
-        if source and source.path and not source.path.startswith(DATASET_PREFIX):
-            source.path = _absolute(source.path, folder)
+    places: list[tuple[Section | None, str, Callable[[str, Path], str]]] = [
+        *((job.model, key, _hub_id_or_absolute) for key in ("base", "parts", "vae")),
+        *((source, "path", _hub_id_or_absolute) for source in job.data),
+        *((source, "mask_path", _absolute) for source in job.data),
+        (job.prior, "path", _absolute),
+        (job.method, "start_from", _absolute),
+    ]
+    for section, key, locate in places:
+        if (location := getattr(section, key, None)) and not location.startswith(DATASET_PREFIX):
+            setattr(section, key, locate(location, folder))
     return job
 
 
@@ -62,6 +66,6 @@ def _absolute(location: str, folder: Path) -> str:
         raise Refusal.of(location, str(error)) from None
 
 
-def _model_location(location: str, folder: Path) -> str:
-    is_hub_id = HUB_ID.fullmatch(location) and not (folder / location).exists()
+def _hub_id_or_absolute(location: str, folder: Path) -> str:
+    is_hub_id = HUB_ID.fullmatch(location) and not location.lower().endswith(FILES) and not (folder / location).exists()
     return location if is_hub_id else _absolute(location, folder)

@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,12 +10,11 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
-from tqdm import tqdm
 
+from tinct_core import hub
 from tinct_core.catalog import FAMILIES, FamilyEntry
 from tinct_core.errors import Refusal
-from tinct_core.job import Model
-from tinct_core.jobfile import HUB_ID
+from tinct_core.job import HUB_ID, Model
 
 CONFIG_PATTERNS = ["model_index.json", "*config.json", "tokenizer*/*", "*.safetensors.index*.json"]
 WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(\.(?P<variant>fp16))?(-\d+-of-\d+)?\.safetensors")
@@ -40,7 +38,7 @@ class Source(BaseModel):
     def fetch(self, field: str) -> Path:
         if self.revision is None:
             return Path(self.location)
-        return _snapshot(field, self.location, [*CONFIG_PATTERNS, *self.weights], self.revision)
+        return hub.snapshot(field, self.location, [*CONFIG_PATTERNS, *self.weights], self.revision)
 
 
 class Base(BaseModel):
@@ -69,7 +67,7 @@ class _Folder:
             if not self.path.is_dir():
                 raise self.refusal("is not a folder; give a diffusers folder or a Hub id such as owner/name")
         elif HUB_ID.fullmatch(location):
-            self.path = _snapshot(field, location, CONFIG_PATTERNS)
+            self.path = hub.snapshot(field, location, CONFIG_PATTERNS)
             self.revision = self.path.name
         else:
             raise self.refusal("is neither a Hub id such as owner/name nor an absolute path")
@@ -124,41 +122,6 @@ def _weights_by_variant(files: Sequence[str], part: str) -> dict[str | None, lis
         if folder == part and (match := WEIGHTS.fullmatch(name)):
             variants.setdefault(match["variant"], []).append(file)
     return variants
-
-
-@contextmanager
-def _hub_refusals(field: str, repository: str) -> Iterator[None]:
-    try:
-        yield
-    except hub_errors.GatedRepoError:
-        cause = "is gated; accept its licence on huggingface.co and set HF_TOKEN"
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-        cause = "is neither a folder nor a model on the Hub; check the spelling, or set HF_TOKEN if it is private"
-    except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError):
-        cause = "is not a folder, is not cached, and could not be had from the Hub; check the network and the name"
-    else:
-        return
-    raise Refusal.of(field, f"{repository} {cause}")
-
-
-class _TerminalBar(tqdm):  # type: ignore[misc]
-    disabled: bool | None = None
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **{**options, "disable": self.disabled, "leave": False})
-
-
-class _NoBar(_TerminalBar):
-    disabled = True
-
-
-def _snapshot(field: str, repository: str, patterns: list[str], revision: str | None = None) -> Path:
-    # Weights, which are fetched by revision, take long enough for a bar. A log file gets none.
-    bar = _TerminalBar if revision else _NoBar
-    with _hub_refusals(field, repository):
-        return Path(
-            huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns, tqdm_class=bar)
-        )
 
 
 def inspect_base(model: Model) -> tuple[Base, list[str]]:

@@ -119,8 +119,8 @@ class Access:
 
 
 def make_plan(request: Job, access: Access) -> Plan:
-    access.check_model("model.base", request.model.base)
-    access.check_model("model.vae", request.model.vae)
+    for key in ("base", "parts", "vae"):
+        access.check_model(f"model.{key}", getattr(request.model, key))
     base, warnings = inspect_base(request.model)
     check_options(request, base)
     manifest = Manifest(base=base, pictures=[], class_pictures=[], skipped=[])
@@ -137,7 +137,7 @@ def make_plan(request: Job, access: Access) -> Plan:
         pictures = read(f"data[{index}]", source.path, source.prompt)
         if not pictures:
             raise Refusal.of(f"data[{index}].path", f"{source.path} holds no pictures; check the path")
-        shared = {"repeats": source.repeats, "flip": source.flip}
+        shared = {"repeats": 1 if source.repeats == "auto" else source.repeats, "flip": source.flip}
         manifest.pictures += [picture.model_copy(update=shared) for picture in pictures]
     if request.prior and request.prior.path:
         manifest.class_pictures = read("prior", request.prior.path, request.prior.prompt)

@@ -92,6 +92,9 @@ def settle(request: Job, manifest: Manifest) -> Job:
     job.model.quantize = "none"
     default(job.method, "alpha", float(job.method.rank))
     default(job.train, "resolution", manifest.base.resolution)
+    default(job.train, "caption_tokens", 225)
+    if job.prior:
+        default(job.prior, "images", 200 if job.prior.prompt else len(manifest.class_pictures))
     default(job.train, "learning_rate", catalog.default_learning_rate(job.train.optimizer, job.method))
     default(job.train, "text_encoder_learning_rate", job.train.learning_rate)
     default(job.samples, "prompts", [manifest.pictures[0].caption])
@@ -101,7 +104,7 @@ def settle(request: Job, manifest: Manifest) -> Job:
 
     fields = job.model_dump(exclude_none=True)
     for name, _, key, _ in _unmet(job, manifest.base):
-        del fields[name.partition(".")[0]][key]
+        fields[name.partition(".")[0]].pop(key, None)
     return parse_job(fields)
 
 

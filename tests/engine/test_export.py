@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.engine.weights import CPU, adapter, model_of
 from tinct_core.engine.checkpoint import latest_checkpoint
-from tinct_core.engine.export import formats, verification
+from tinct_core.engine.export import formats_for, verification
 from tinct_core.engine.export.verification import verify
 from tinct_core.engine.families.sdxl import StableDiffusionXL
 from tinct_core.engine.trainee import Trainee
@@ -18,8 +18,7 @@ from tinct_core.runs import Report
 
 
 def verify_again(run, dtype=None):
-    exported = formats.format_for(run, model_of(run), CPU)
-    return verify(exported, latest_checkpoint(run), run.output / exported.name, dtype)
+    return verify(formats_for(run, model_of(run), CPU), latest_checkpoint(run), run.output, dtype)
 
 
 def tamper(file, change):

@@ -2,7 +2,9 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -38,26 +40,31 @@ class _Reference:
     keys: set[str] | None
 
 
-def verify(exported: Format, checkpoint: Checkpoint, path: Path, dtype: torch.dtype | None = None) -> Verification:
+def verify(
+    formats: Sequence[Format], checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | None = None
+) -> Verification:
     """Both sides compute in `dtype`: by default fp32 if that fits the device, else as in training."""
     try:
-        return _verify(exported, checkpoint, path, dtype)
+        return _verify(formats, checkpoint, folder, dtype)
     except torch.OutOfMemoryError:
         log.info("The whole model does not fit the GPU, so it is verified on the CPU.")
     release_memory()
-    return _verify(replace(exported, device=HOST), checkpoint, path, dtype)
+    return _verify([replace(each, device=HOST) for each in formats], checkpoint, folder, dtype)
 
 
-def _verify(exported: Format, checkpoint: Checkpoint, path: Path, dtype: torch.dtype | None) -> Verification:
+def _verify(formats: Sequence[Format], checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | None) -> Verification:
+    exported = formats[0]  # They all hold the same weights, so one reference serves.
     run = exported.run
     silent = set(learning_rates(run.job, run.manifest.base)) - set(checkpoint.counters.parts_with_gradient)
     problems = [f"{part} never had a gradient, so it learned nothing" for part in sorted(silent)]
     try:
         dtype = dtype or _dtype_that_fits(exported)
         reference = _reference(exported, checkpoint, dtype)
-        release_memory()
-        problems += _file_problems(path, reference.keys)
-        loaded = _probe(exported.load_with_stock_loader(path, dtype), exported, dtype)
+        loaded = []
+        for each in formats:
+            release_memory()
+            problems += _file_problems(folder / each.name, reference.keys)
+            loaded.append(_probe(each.load_with_stock_loader(folder / each.name, dtype), each, dtype))
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError) and exported.device != HOST:
             raise
@@ -65,8 +72,8 @@ def _verify(exported: Format, checkpoint: Checkpoint, path: Path, dtype: torch.d
         return Verification(problems=[*problems, f"it could not be loaded and run ({type(error).__name__}: {error})"])
 
     trained, errors = reference.trained, []
-    for name in trained:
-        effect, miss = _distance(trained[name], reference.untrained[name]), _distance(loaded[name], trained[name])
+    for outputs, name in product(loaded, trained):
+        effect, miss = _distance(trained[name], reference.untrained[name]), _distance(outputs[name], trained[name])
         errors.append(miss / effect if effect else 0.0)
         if not math.isfinite(effect + miss):
             return Verification(problems=[*problems, f"its {name} is NaN or infinite"])

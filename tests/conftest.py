@@ -3,9 +3,11 @@
 import functools
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
+from tests.hub import fake_hub
 from tests.support import write_photos
 from tinct_core.settings import Settings
 
@@ -45,6 +47,23 @@ def bases(tmp_path_factory):
 
     base.folder = folder
     return base
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Points this process at a stand-in for the Hub, whose `repositories`, `downloads` and `pushed` the test fills."""
+    from huggingface_hub import constants
+
+    found = SimpleNamespace(repositories={}, pushed={})
+    with fake_hub(found.repositories, tmp_path / "hub", found.pushed) as (environment, found.downloads):
+        endpoint = environment["HF_ENDPOINT"]
+        # The client read its environment when it was imported.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        yield found
 
 
 @pytest.fixture

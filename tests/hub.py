@@ -1,27 +1,35 @@
 """A stand-in for the Hub on loopback, which serves folders as repositories."""
 
+import base64
 import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
 GATED = "owner/gated"
+WRITE_TOKEN = "hf_write"
 
 
 @contextmanager
-def fake_hub(repositories, cache):
-    """Yields the environment that points a process at it, and the list of files that were downloaded."""
-    downloads = []
+def fake_hub(repositories, cache, pushed=None):
+    """Yields the environment that points a process at it, and the list of files that were downloaded.
+
+    `pushed` holds the repositories that may be written, as {"private": bool, "files": {name: bytes}} by name.
+    """
+    downloads, pushed = [], {} if pushed is None else pushed
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = urlsplit(self.path).path
-            owner, name, *rest = path.removeprefix("/api/models").strip("/").split("/")
+            owner, name, *rest = re.sub("^(/api)?/(models|datasets)", "", unquote(path)).strip("/").split("/")
             repository = f"{owner}/{name}"
             folder = repositories.get(repository)
+            if repository in pushed:
+                return self.answer(json.dumps({"id": repository, "private": pushed[repository]["private"]}).encode())
             if repository == GATED:
                 return self.answer(b"{}", 403, {"X-Error-Code": "GatedRepo"})
             if folder is None:
@@ -42,19 +50,42 @@ def fake_hub(repositories, cache):
 
         do_HEAD = do_GET  # noqa: N815
 
+        def do_POST(self):
+            body, path = self.rfile.read(int(self.headers["Content-Length"])), urlsplit(self.path).path
+            if self.headers["Authorization"] != f"Bearer {WRITE_TOKEN}":
+                return self.answer(b"{}", 401)
+            answer = {}
+            if path == "/api/repos/create":
+                asked = json.loads(body)
+                repository = f"{asked['organization']}/{asked['name']}"
+                answer = {"url": f"{endpoint}/{repository}"}
+                if repository in pushed:
+                    return self.answer(json.dumps(answer).encode(), 409)
+                pushed[repository] = {"private": asked.get("visibility") == "private", "files": {}}
+            elif "/preupload/" in path:
+                files = json.loads(body)["files"]
+                answer = {"files": [{**each, "uploadMode": "regular", "shouldIgnore": False} for each in files]}
+            elif "/commit/" in path:
+                repository = "/".join(path.split("/")[3:5])
+                for line in map(json.loads, body.splitlines()):
+                    if line["key"] == "file":
+                        pushed[repository]["files"][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                answer = {"commitUrl": f"{endpoint}/{repository}/commit/{COMMIT}", "commitOid": COMMIT}
+            return self.answer(json.dumps(answer).encode())
+
         def answer(self, content, status=200, headers=None):
             self.send_response(status)
             for name, value in {"Content-Length": len(content), **(headers or {})}.items():
                 self.send_header(name, value)
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self.wfile.write(content)
 
         def log_message(self, *arguments):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         try:
             yield {"HF_ENDPOINT": endpoint, "HF_HOME": str(cache), "HF_HUB_OFFLINE": "0"}, downloads

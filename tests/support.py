@@ -28,6 +28,17 @@ def write_photos(folder, sizes=((64, 64),) * 3 + ((64, 160),) * 2, captions=True
     return folder
 
 
+def write_parquet(path, captions, image_column="image", caption_column="text", seed=0):
+    """As `datasets` writes an image data set for the Hub."""
+    import datasets
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    images = [picture(80, 64, seed + index) for index in range(len(captions))]
+    datasets.disable_progress_bars()
+    datasets.Dataset.from_dict({image_column: images, caption_column: captions}).to_parquet(str(path))
+    return path
+
+
 def merged(base, changes):
     result = dict(base)
     for key, value in changes.items():

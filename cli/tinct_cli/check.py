@@ -3,11 +3,12 @@
 from collections import Counter
 from pathlib import Path
 
+from tinct_core.access import Access
 from tinct_core.data.buckets import apply_crop
-from tinct_core.data.pictures import decode
+from tinct_core.data.review import summary
 from tinct_core.errors import Refusal
 from tinct_core.jobfile import job_toml, load_job
-from tinct_core.plan import Access, Check, Plan, make_plan
+from tinct_core.plan import Check, Plan, make_plan
 from tinct_core.settings import Settings
 
 LINES_SHOWN = 20
@@ -31,8 +32,12 @@ def _write_previews(plan: Plan, check: Check, folder: Path) -> None:
         for index, (picture, image) in enumerate(zip(pictures, [*check.images, *check.class_images], strict=True)):
             # Numbered, since two sources may hold the same name.
             path = folder.resolve() / f"{index:04d}-{Path(picture.file).stem[:50]}.png"
-            apply_crop(decode(plan.paths[picture.sha256]), picture.crop()).save(path)
+            pixels, mask = picture.decoded(plan.paths.__getitem__)
             image.preview = str(path)
+            apply_crop(pixels, picture.crop()).save(image.preview)
+            if mask:
+                image.mask_preview = str(path.with_suffix(".mask.png"))
+                apply_crop(mask, picture.crop()).save(image.mask_preview)
     except OSError as error:
         raise Refusal.of("--preview", f"{folder} cannot be written: {error.strerror}") from None
 
@@ -44,7 +49,7 @@ def _summary(plan: Plan, check: Check) -> str:
         f"{check.steps} steps of {plan.job.train.batch_size} pictures.",
         f"Strategy: {check.strategy}, on {check.world_size} device(s).",
         f"{len(check.images)} pictures: " + ", ".join(f"{count} at {size}" for size, count in buckets.most_common()),
-        *_some([f"{image.file}: {image.caption}" for image in check.images]),
+        *_some([f"{image.file}{_times(image.repeats)}: {image.caption}" for image in check.images]),
     ]
     if plan.job.prior:
         lines.append(f"{len(check.class_images)} class pictures given, {check.class_images_to_generate} to generate.")
@@ -53,8 +58,16 @@ def _summary(plan: Plan, check: Check) -> str:
             f"{len(check.skipped)} skipped:",
             *_some([f"{each.file}: {each.reason}" for each in check.skipped]),
         ]
-    lines += [f"Warning: {warning}" for warning in check.warnings]
+    for kind in dict.fromkeys(each.kind for each in check.findings):
+        found = [f"{each.file} {each.message}" for each in check.findings if each.kind == kind]
+        lines += [f"{kind.capitalize()} ({len(found)}):", *_some(found)]
+    listed = summary(check.findings)
+    lines += [f"Warning: {warning}" for warning in check.warnings if warning not in listed]
     return "\n".join([*lines, "", "With its defaults, the job is:", "", job_toml(plan.job)])
+
+
+def _times(repeats: int) -> str:
+    return f" (x{repeats})" if repeats > 1 else ""
 
 
 def _some(lines: list[str]) -> list[str]:

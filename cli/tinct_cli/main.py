@@ -88,6 +88,17 @@ def train(
 
 
 @app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.")],
+    step: Annotated[int | None, typer.Option(metavar="N", help="The checkpoint's step. Default: the newest.")] = None,
+) -> None:
+    """Turn a kept checkpoint into a verified model file, also while the run trains."""
+    from tinct_cli.export import export_step
+
+    export_step(Settings.from_environment(), run, step)
+
+
+@app.command()
 def submit(
     job_file: JobFile,
     server: Annotated[

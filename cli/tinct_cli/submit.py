@@ -4,16 +4,16 @@ import json
 import secrets
 import sys
 import tempfile
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import httpx2
 
+from tinct_cli.packing import PACKED, pack
+from tinct_core.access import Access
 from tinct_core.errors import Failure, Problem, Refusal
-from tinct_core.job import DATASET_PREFIX
+from tinct_core.job import DATASET_PREFIX, Data
 from tinct_core.jobfile import job_fields, load_job
-from tinct_core.plan import Access
 from tinct_core.settings import Settings
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -21,18 +21,18 @@ LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 def submit_job(settings: Settings, job_file: Path, server: str, *, follow: bool) -> None:
     job = load_job(job_file)
-    sources = {f"data[{index}].path": source for index, source in enumerate(job.data)} | {"prior.path": job.prior}
     with _client(settings, server) as client:
         uploaded = []
         try:
             _answer(client.get("jobs", params={"limit": 1}))  # A wrong token is found before a long upload.
-            for field, source in sources.items():
-                if source and source.path and not source.path.startswith(DATASET_PREFIX):
-                    if id := _upload(client, field, source.path, settings, optional=source is job.prior):
-                        uploaded.append(id)
-                        source.path = DATASET_PREFIX + id
-                    elif source is job.prior:
-                        source.path = None
+            for index, source in enumerate(job.data):
+                if Path(source.path).is_absolute() and (id := _upload(client, f"data[{index}]", source, settings)):
+                    uploaded.append(id)
+                    job.data[index] = source.model_copy(update=PACKED | {"path": DATASET_PREFIX + id})
+            if (prior := job.prior) and prior.path and Path(prior.path).is_absolute():
+                id = _upload(client, "prior", Data(path=prior.path), settings)
+                uploaded += [id] if id else []
+                prior.path = id and DATASET_PREFIX + id
             headers = {"Idempotency-Key": secrets.token_hex(16)}
             id = _answer(client.post("jobs", json=job_fields(job), headers=headers))["id"]
         except Refusal:
@@ -61,23 +61,17 @@ def _client(settings: Settings, server: str) -> httpx2.Client:
     return httpx2.Client(base_url=url, headers=headers, timeout=httpx2.Timeout(None, connect=10))
 
 
-def _upload(client: httpx2.Client, field: str, location: str, settings: Settings, *, optional: bool) -> str | None:
-    """Sends the pictures and their captions, and nothing else that lies in the folder."""
-    listing = Access(settings, submitted=False).list_data(field, location)
-    for path, reason in listing.skipped.items():
-        print(f"Skipped {listing.name(path)}: {reason}", file=sys.stderr)
+def _upload(client: httpx2.Client, table: str, source: Data, settings: Settings) -> str | None:
+    """Sends the pictures with their captions and masks, and nothing else that lies in the folder."""
+    listing = Access(settings, submitted=False).list_source(table, source, class_pictures=table == "prior")
     if not listing.pictures:
-        if optional:
+        if table == "prior":
             return None
-        raise Refusal.of(field, f"{location} holds no pictures; check the path")
+        raise Refusal.of(f"{table}.path", f"{source.path} holds no pictures; check the path")
     with tempfile.TemporaryFile() as archive:
-        with zipfile.ZipFile(archive, "w", strict_timestamps=False) as zipped:
-            for path in listing.used_files:
-                try:
-                    zipped.write(path, listing.name(path))
-                except OSError as error:
-                    raise Refusal.of(field, f"{listing.name(path)} cannot be read: {error.strerror}") from None
-        name = Path(location).name[:200]
+        for note in pack(f"{table}.path", source, listing, archive):
+            print(note, file=sys.stderr)
+        name = Path(source.path).name[:200]
         response = client.post("datasets", files={"files": ("data.zip", archive)}, data={"name": name})
     return str(_answer(response)["id"])
 

@@ -7,9 +7,9 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from tinct_core.access import Access
 from tinct_core.errors import Failure, Refusal, Stopped
 from tinct_core.jobfile import load_job
-from tinct_core.plan import Access
 from tinct_core.resume import open_run
 from tinct_core.runs import Run
 from tinct_core.settings import Settings

@@ -10,10 +10,11 @@ from typing import IO
 from pydantic import BaseModel
 
 from tinct_core.data.archive import store_file, unpack
-from tinct_core.data.listing import BadCaption, Listing, list_folder, read_caption
+from tinct_core.data.captions import read_captions
+from tinct_core.data.listing import Listing, list_folder
+from tinct_core.data.scan import Skipped
 from tinct_core.errors import NotFound, Problem, Refusal, refuse_if_any
 from tinct_core.files import atomic_folder, remove_folder, write_text
-from tinct_core.manifest import Skipped
 from tinct_core.settings import Settings
 
 ID = re.compile(r"[0-9a-f]{16}")
@@ -94,10 +95,8 @@ class Datasets:
 
 
 def _captions(listing: Listing) -> list[Captioned]:
-    images = []
-    for path, caption_file in listing.pictures.items():
-        try:
-            images.append(Captioned(file=listing.name(path), caption=read_caption(caption_file)))
-        except BadCaption as error:
-            raise Refusal.of("files", f"{listing.name(caption_file or path)} {error}") from None
-    return images
+    captions = read_captions("files", listing)
+    refuse_if_any(captions.problems)
+    return [
+        Captioned(file=listing.name(path), caption=captions.by_picture.get(path) or None) for path in listing.pictures
+    ]

@@ -11,6 +11,8 @@ from tinct_core.options import Only, Recipe, Section, from_catalog
 
 MAX_CAPTION_LENGTH = 10_000
 DATASET_PREFIX = "dataset:"
+PLACES = (".path", ".mask_path", ".start_from")
+"""The options that say where the files lie which a run keeps a copy of."""
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -74,6 +76,8 @@ class Model(Section):
     """Whether the last timestep is pure noise. `auto` is what the base says of itself."""
     clip_skip: Annotated[int, Only("family", ("sd15", "sd2"))] = Field(default=1, ge=1, le=32)
     """Which text encoder layer is read, counted from the end as in kohya_ss and A1111: 1 is the last."""
+    caption_tokens: Annotated[int, UNET] = Field(default=225, ge=75, le=3000, multiple_of=75)
+    """The most tokens of a caption that CLIP reads, in as many chunks of 75 as the caption needs."""
     quantize: Literal["auto", "none"] = "auto"
     """How the frozen base is stored. `auto` is `none`."""
 
@@ -82,7 +86,7 @@ class Data(Section):
     path: Location
     """A folder of pictures, a .zip, a .parquet file, a Hub data set, or `dataset:ID` for an upload."""
     subset: Name | None = None
-    """Which configuration of a Hub data set is read. Default: its first. The split is `train`."""
+    """Which configuration of a Hub data set is read. Default: its own default. The split is `train`."""
     image_column: Name | None = None
     """The column of a Hub data set or parquet file that holds the pictures. Default: the only one that does."""
     caption_column: Name | None = None
@@ -96,7 +100,7 @@ class Data(Section):
     shuffle_tags: bool = False
     """Shuffle the comma-separated tags of each caption."""
     keep_tags: int = Field(default=0, ge=0, le=1000)
-    """How many of a caption's own first tags are neither shuffled nor dropped."""
+    """How many first tags are neither shuffled nor dropped. A `trigger` that was put first counts."""
     tag_dropout: Share = 0
     """The chance that each of the other tags is left out."""
     caption_dropout: Share = 0
@@ -115,6 +119,10 @@ class Data(Section):
     """What weights the loss within a picture: its mask file if it has one, its alpha channel, or nothing."""
     mask_path: Location | None = None
     """A folder of mask files, named as their pictures are. Default: `NAME-masklabel.png` beside each picture."""
+
+    @property
+    def varies_tags(self) -> bool:
+        return self.shuffle_tags or self.tag_dropout > 0
 
 
 class Prior(Section):
@@ -157,8 +165,6 @@ class Train(Section):
     """The side of a square picture, or a list of sides; other shapes get about that area. Default: the base's own."""
     buckets: bool = True
     """Train each picture near its own shape. If false, all are cropped to squares."""
-    caption_tokens: Annotated[int, UNET] = from_catalog(ge=75, le=3000, multiple_of=75)
-    """The most tokens of a caption that CLIP reads, in as many chunks of 75 as the caption needs. Default: 225."""
     caption_variants: int = Field(default=16, ge=1, le=10_000)
     """How many versions of each caption `shuffle_tags` and `tag_dropout` make. Each is encoded once and cached."""
     optimizer: Literal["adamw", "adamw8bit", "sgd"] = "adamw"

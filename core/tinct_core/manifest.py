@@ -4,14 +4,11 @@ import math
 
 from pydantic import BaseModel
 
-from tinct_core.data.scan import Picture
+from tinct_core.data.scan import Picture, Skipped
 from tinct_core.job import Job
 from tinct_core.models import Base
 
-
-class Skipped(BaseModel):
-    file: str
-    reason: str
+FORMAT = 2
 
 
 class Manifest(BaseModel):
@@ -24,6 +21,13 @@ class Manifest(BaseModel):
     @property
     def epoch_size(self) -> int:
         return sum(picture.repeats for picture in self.pictures)
+
+    def contents(self) -> dict[str, list[object]]:
+        """What was read, wherever it lay, by the option that names it."""
+        return {
+            "data": [picture.content for picture in self.pictures],
+            "prior.path": [picture.content for picture in self.class_pictures],
+        }
 
     def steps(self, job: Job) -> int:
         return job.train.steps or math.ceil((job.train.epochs or 1) * self.epoch_size / job.train.batch_size)

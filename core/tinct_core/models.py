@@ -53,6 +53,14 @@ class Base(BaseModel):
     def entry(self) -> FamilyEntry:
         return FAMILIES[self.family]
 
+    def tokenizer_folder(self, name: str) -> Path:
+        source = self.source
+        return (
+            hub.snapshot("model.base", source.location, CONFIG_PATTERNS, source.revision)
+            if source.revision
+            else Path(source.location)
+        ) / name
+
 
 class _Folder:
     """A model's configs on disk, and the names of all its files, downloaded or not."""

@@ -1,22 +1,19 @@
 """From a job as the user wrote it to everything that training needs, or a refusal."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from tinct_core.data.archive import unpack
-from tinct_core.data.listing import Listing, list_folder
-from tinct_core.data.scan import Picture, scan
-from tinct_core.datasets import Datasets
-from tinct_core.errors import NotFound, Refusal
-from tinct_core.files import atomic_folder, locked, sha256
-from tinct_core.job import DATASET_PREFIX, Job
-from tinct_core.manifest import Manifest, Skipped
-from tinct_core.models import inspect_base
+from tinct_core.access import Access
+from tinct_core.data.review import Finding, review, summary
+from tinct_core.data.scan import Picture, Scanned, Scanner, Skipped
+from tinct_core.data.tokens import TokenLimit
+from tinct_core.errors import Refusal
+from tinct_core.job import Data, Job, sides
+from tinct_core.manifest import FORMAT, Manifest
+from tinct_core.models import Base, inspect_base
 from tinct_core.recipe import check_options, settle, warnings_about
-from tinct_core.settings import Settings
 
 
 class CheckedImage(BaseModel):
@@ -26,6 +23,7 @@ class CheckedImage(BaseModel):
     width: int
     height: int
     preview: str | None = None
+    mask_preview: str | None = None
 
 
 class Check(BaseModel):
@@ -39,6 +37,7 @@ class Check(BaseModel):
     class_images: list[CheckedImage]
     class_images_to_generate: int
     skipped: list[Skipped]
+    findings: list[Finding]
     warnings: list[str]
     job: Job
 
@@ -48,7 +47,8 @@ class Plan:
     job: Job
     manifest: Manifest
     paths: dict[str, Path]
-    """Where each picture was read, by its hash."""
+    """Where each file that the run keeps a copy of was read, by its hash."""
+    findings: list[Finding]
     warnings: list[str]
 
     def check(self) -> Check:
@@ -67,55 +67,10 @@ class Plan:
             class_images=images(self.manifest.class_pictures),
             class_images_to_generate=self.manifest.class_pictures_to_draw(self.job),
             skipped=self.manifest.skipped,
+            findings=self.findings,
             warnings=self.warnings,
             job=self.job,
         )
-
-
-@dataclass(frozen=True)
-class Access:
-    """What a job may read: anything for a job run by its author, little for one sent to a server."""
-
-    settings: Settings
-    submitted: bool
-
-    def check_model(self, field: str, location: str | None) -> None:
-        if location and Path(location).is_absolute():
-            self._check(field, [Path(location)], [self.settings.home / "models", self.settings.home / "runs"])
-
-    def list_data(self, field: str, location: str) -> Listing:
-        if location.startswith(DATASET_PREFIX):
-            try:
-                return list_folder(field, Datasets(self.settings).files(location.removeprefix(DATASET_PREFIX)))
-            except NotFound as error:
-                raise Refusal.of(field, f"{error}; upload it first") from None
-        path = Path(location)
-        if not path.is_absolute():
-            raise Refusal.of(field, f"{location} is neither dataset:ID nor an absolute path on the server")
-        self._check(field, [path])
-        if path.is_file() and path.suffix.lower() == ".zip":
-            return list_folder(field, self._unpacked(field, path))
-        if not path.is_dir():
-            raise Refusal.of(field, f"{location} is not a folder or a .zip; check the path")
-        listing = list_folder(field, path)
-        self._check(field, listing.used_files)  # A link may lead out of an allowed folder.
-        return listing
-
-    def _check(self, field: str, paths: Iterable[Path], also: Iterable[Path] = ()) -> None:
-        roots = [*self.settings.allowed_paths, *also]
-        for path in paths if self.submitted else ():
-            target = path.resolve()
-            if not any(target.is_relative_to(root) for root in roots):
-                raise Refusal.of(field, f"{path} leads outside the server's TINCT_ALLOWED_PATHS; add its folder there")
-
-    def _unpacked(self, field: str, archive: Path) -> Path:
-        cache = self.settings.folder("cache")
-        folder = cache / "archives" / sha256(archive)
-        with locked(cache / ".archives.lock", wait=True):
-            if not folder.exists():
-                with atomic_folder(folder, scratch=folder.parent) as partial:
-                    unpack(field, archive, partial)
-        return folder
 
 
 def make_plan(request: Job, access: Access) -> Plan:
@@ -123,24 +78,37 @@ def make_plan(request: Job, access: Access) -> Plan:
         access.check_model(f"model.{key}", getattr(request.model, key))
     base, warnings = inspect_base(request.model)
     check_options(request, base)
-    manifest = Manifest(base=base, pictures=[], class_pictures=[], skipped=[])
-    paths: dict[str, Path] = {}
+    train = request.train.model_copy(update={"resolution": request.train.resolution or base.resolution})
+    cache = access.settings.folder("cache")
 
-    def read(field: str, location: str, prompt: str | None) -> list[Picture]:
-        listing = access.list_data(f"{field}.path", location)
-        found = scan(field, listing, prompt, request.train.resolution or base.resolution)
-        manifest.skipped += [Skipped(file=listing.name(path), reason=why) for path, why in listing.skipped.items()]
-        paths.update({picture.sha256: path for path, picture in found.items()})
-        return list(found.values())
-
+    subjects = []
     for index, source in enumerate(request.data):
-        pictures = read(f"data[{index}]", source.path, source.prompt)
-        if not pictures:
-            raise Refusal.of(f"data[{index}].path", f"{source.path} holds no pictures; check the path")
-        shared = {"repeats": 1 if source.repeats == "auto" else source.repeats, "flip": source.flip}
-        manifest.pictures += [picture.model_copy(update=shared) for picture in pictures]
-    if request.prior and request.prior.path:
-        manifest.class_pictures = read("prior", request.prior.path, request.prior.prompt)
+        table = f"data[{index}]"
+        listing = access.list_source(table, source)
+        if not listing.pictures:
+            raise Refusal.of(f"{table}.path", f"{source.path} holds no pictures; check the path")
+        subjects.append(Scanner(table, source, listing).scan(train, index, cache))
+    of_class = Scanned()
+    if (prior := request.prior) and prior.path:
+        source = Data(path=prior.path, prompt=prior.prompt, repeats=1, resolution=max(sides(train.resolution)))
+        listing = access.list_source("prior", source, class_pictures=True)
+        of_class = Scanner("prior", source, listing).scan(train, None, cache)
 
+    sources = [*subjects, of_class]
+    paths = {digest: path for source in sources for digest, path in source.paths.items()}
+    used = {path for source in sources for path in source.used}
+    skipped = {path: each for source in sources for path, each in source.skipped.items() if path not in used}
+    manifest = Manifest(
+        format=FORMAT,
+        base=base,
+        pictures=[picture for source in subjects for picture in source.pictures],
+        class_pictures=of_class.pictures,
+        skipped=list(skipped.values()),
+    )
     job = settle(request, manifest)
-    return Plan(job, manifest, paths, [*warnings, *warnings_about(job, manifest)])
+    findings = review(sources, _token_limits(job, base))
+    return Plan(job, manifest, paths, findings, [*warnings, *summary(findings), *warnings_about(job, manifest)])
+
+
+def _token_limits(job: Job, base: Base) -> list[TokenLimit]:
+    return [TokenLimit("CLIP", job.model.caption_tokens, base.tokenizer_folder("tokenizer"))]

@@ -9,12 +9,13 @@ from redis import Redis, RedisError
 from rq import Queue
 from rq.serializers import JSONSerializer
 
+from tinct_core.access import Access
 from tinct_core.errors import Conflict, NotFound, Refusal
 from tinct_core.files import locked, remove_folder, write_text
 from tinct_core.job import Job
 from tinct_core.jobfile import job_toml
 from tinct_core.jobs import ENDED, Jobs, State, SubmittedRun
-from tinct_core.plan import Access, Plan, make_plan
+from tinct_core.plan import Plan, make_plan
 from tinct_core.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -1,15 +1,17 @@
 """Settling a job's defaults, and telling whether two jobs are the same recipe."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
 from tinct_core import catalog
-from tinct_core.errors import Problem, refuse_if_any
+from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.job import Job
 from tinct_core.jobfile import parse_job
 from tinct_core.manifest import Manifest
+from tinct_core.migrations import keep_old_meanings
 from tinct_core.models import Base
 from tinct_core.options import Only, Recipe, Section
 
@@ -51,7 +53,14 @@ def check_options(job: Job, base: Base) -> None:
     elif rates in (0, [0] * encoders):
         cause = "is zero, so no encoder would train; raise it, or remove it and method.text_encoder"
         problems.append(Problem("train.text_encoder_learning_rate", cause))
-    refuse_if_any([*problems, *_hardware_problems(job)])
+    refuse_if_any([*problems, *_output_problems(job), *_hardware_problems(job)])
+
+
+def _output_problems(job: Job) -> Iterator[Problem]:
+    if job.output.public and not job.output.push_to:
+        yield Problem("output.public", "applies only with output.push_to; set that, or remove this")
+    if "wandb" in job.output.trackers and not find_spec("wandb"):
+        yield Problem("output.trackers", "wandb is not installed; install Tinct with its extra: uv sync --extra wandb")
 
 
 def _hardware_problems(job: Job) -> Iterator[Problem]:
@@ -84,6 +93,7 @@ def settle(request: Job, manifest: Manifest) -> Job:
     """The job with every default that applies filled in, and no option that does not apply."""
     check_options(request, manifest.base)
     job = request.model_copy(deep=True)
+    keep_old_meanings(job, manifest.format)
 
     def default(section: Section, key: str, value: object) -> None:
         if getattr(section, key) is None:
@@ -92,15 +102,21 @@ def settle(request: Job, manifest: Manifest) -> Job:
     job.model.quantize = "none"
     default(job.method, "alpha", float(job.method.rank))
     default(job.train, "resolution", manifest.base.resolution)
-    default(job.train, "caption_tokens", 225)
     if job.prior:
-        default(job.prior, "images", 200 if job.prior.prompt else len(manifest.class_pictures))
+        default(job.prior, "images", 200 if job.prior.prompt else max(1, len(manifest.class_pictures)))
+        if not job.prior.prompt and manifest.class_pictures_to_draw(job):
+            cause = f"is required to draw class pictures, of which prior.path has {len(manifest.class_pictures)}"
+            raise Refusal.of("prior.prompt", f'{cause}; give the class, such as "a photo of a dog"')
     default(job.train, "learning_rate", catalog.default_learning_rate(job.train.optimizer, job.method))
     default(job.train, "text_encoder_learning_rate", job.train.learning_rate)
     default(job.samples, "prompts", [manifest.pictures[0].caption])
     default(job.samples, "guidance", manifest.base.entry.guidance)
     if job.train.epochs is None:
-        default(job.train, "steps", catalog.default_steps(len(manifest.pictures), job.train.batch_size))
+        default(
+            job.train,
+            "steps",
+            catalog.default_steps(len({(each.source, each.file) for each in manifest.pictures}), job.train.batch_size),
+        )
 
     fields = job.model_dump(exclude_none=True)
     for name, _, key, _ in _unmet(job, manifest.base):

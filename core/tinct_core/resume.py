@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from tinct_core.access import Access
 from tinct_core.errors import Problem, Refusal, refuse_if_any
-from tinct_core.job import Job
+from tinct_core.job import PLACES, Job
 from tinct_core.jobfile import job_fields
-from tinct_core.plan import Access, make_plan
+from tinct_core.plan import make_plan
 from tinct_core.recipe import changes, settle, warnings_about
 from tinct_core.runs import ARTIFACTS, Run
 
@@ -44,18 +45,16 @@ def _continues(request: Job, run: Run) -> bool:
     """A run that has kept nothing yet starts afresh, with any job and today's data, unless given its own job.toml."""
     if not run.manifest_file.exists():
         return False
-    has_learned = run.output.exists() or any(run.checkpoints.glob("step-*"))
-    return has_learned or job_fields(request) == job_fields(Run(run.path).job)
+    has_learned = run.output.exists() or bool(run.checkpoint_folders())
+    return has_learned or job_fields(request) == job_fields(run.written_job())
 
 
 def _continuation(request: Job, run: Run, access: Access) -> Job:
     job = settle(request, run.manifest)
     changed = {name: values for name, values in changes(run.job, job).items() if name not in LENGTH}
-    moved = [name for name in changed if name.endswith(".path")]
-    if moved and len(moved) == len(changed):
-        found, frozen = make_plan(request, access).manifest, run.manifest
-        if (found.pictures, found.class_pictures) == (frozen.pictures, frozen.class_pictures):
-            changed = {}
+    moved = [name for name in changed if name.endswith(PLACES)]
+    if moved and len(moved) == len(changed) and make_plan(job, access).manifest.contents() == run.manifest.contents():
+        changed = {}
 
     way_out = f"To continue, restore it or train {run.job_file}; to start over, choose another --output"
     problems = [

@@ -14,16 +14,27 @@ from pydantic import BaseModel
 from tinct_core.data.listing import RUN_MARK
 from tinct_core.data.scan import Picture
 from tinct_core.errors import Refusal
-from tinct_core.files import atomic_file, locked, sha256, write_text
+from tinct_core.files import atomic_folder, locked, sha256, write_text
 from tinct_core.job import Job
 from tinct_core.jobfile import job_toml, parse_job
 from tinct_core.manifest import Manifest
 from tinct_core.plan import Plan
+from tinct_core.recipe import settle
 
 Record = TypeVar("Record", bound=BaseModel)
 
 # What users may list and download. The rest of the folder is Tinct's own.
-ARTIFACTS = ("job.toml", "train.log", "metrics.jsonl", "report.json", "samples", "checkpoints", "output")
+ARTIFACTS = (
+    "job.toml",
+    "train.log",
+    "metrics.jsonl",
+    "report.json",
+    "samples",
+    "checkpoints",
+    "output",
+    "exports",
+    "tensorboard",
+)
 
 
 class Progress(BaseModel):
@@ -61,6 +72,7 @@ class Report(BaseModel):
     gradient_checkpointing: bool | None = None
     verified: bool = False
     verification: Verification | None = None
+    pushed_to: str | None = None
     failed_previews: list[int] = []
     likeness: list[dict[str, float]] = []
     error: str | None = None
@@ -95,6 +107,8 @@ class Run:
         self.samples = path / "samples"
         self.checkpoints = path / "checkpoints"
         self.output = path / "output"
+        self.exports = path / "exports"
+        self.tensorboard = path / "tensorboard"
         self.scratch = path / ".scratch"
 
     def lock(self) -> AbstractContextManager[int]:
@@ -104,22 +118,25 @@ class Run:
     def freeze(self, plan: Plan) -> None:
         """Copies the pictures in, so that no later edit reaches the run. The manifest, written last, completes it."""
         self.manifest_file.unlink(missing_ok=True)
-        for leftover in (self.pictures, self.samples):
+        for leftover in (self.pictures, self.samples, self.tensorboard):
             shutil.rmtree(leftover, ignore_errors=True)
         for kind in (Drawn, Basis, Report):
             self.record_file(kind).unlink(missing_ok=True)
-        for digest, source in plan.paths.items():
-            with atomic_file(self.pictures / digest) as copy:
-                shutil.copyfile(source, copy)
-                if sha256(copy) != digest:
+        with atomic_folder(self.pictures, self.scratch) as folder:
+            for digest, source in plan.paths.items():
+                if sha256(shutil.copyfile(source, folder / digest)) != digest:
                     raise Refusal.of(source.name, "changed while it was being read; try again")
         self.save_job(plan.job)
         self.manifest = plan.manifest
         write_text(self.manifest_file, plan.manifest.model_dump_json())
 
+    def written_job(self) -> Job:
+        return parse_job(tomllib.loads(self.job_file.read_text(encoding="utf-8")))
+
     @cached_property
     def job(self) -> Job:
-        return parse_job(tomllib.loads(self.job_file.read_text(encoding="utf-8")))
+        """Settled again, for the options that have been added since it was written."""
+        return settle(self.written_job(), self.manifest)
 
     def save_job(self, job: Job) -> None:
         write_text(self.job_file, job_toml(job))
@@ -132,6 +149,11 @@ class Run:
     @property
     def steps(self) -> int:
         return self.manifest.steps(self.job)
+
+    def checkpoint_folders(self) -> dict[int, Path]:
+        """By step, oldest first."""
+        numbers = ((path.name.removeprefix("step-"), path) for path in self.checkpoints.glob("step-*"))
+        return dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))
 
     def picture_file(self, picture: Picture) -> Path:
         return self.pictures / picture.sha256

@@ -1,9 +1,10 @@
 import pytest
 
 from tests.support import small_job
+from tinct_core.access import Access
 from tinct_core.errors import Refusal
 from tinct_core.jobfile import parse_job
-from tinct_core.plan import Access, make_plan
+from tinct_core.plan import make_plan
 
 
 @pytest.fixture
@@ -12,6 +13,16 @@ def plan(bases, photos, settings):
         return make_plan(parse_job(small_job(bases(family), photos, **changes)), Access(settings, submitted=False))
 
     return plan
+
+
+@pytest.fixture
+def captions(plan, photos):
+    """The caption of each file of one source."""
+
+    def captions(path=photos, **options):
+        return {each.file: each.caption for each in plan(data=[{"path": str(path), **options}]).manifest.pictures}
+
+    return captions
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from tests.support import picture
 from tinct_core.data import archive
-from tinct_core.data.buckets import Size, apply_crop, centre_crop, nearest_bucket
+from tinct_core.data.buckets import Size, apply_crop, crop_at, nearest_bucket
 from tinct_core.data.pictures import BadPicture, decode
 from tinct_core.errors import Refusal
 from tinct_core.runs import Run
@@ -216,7 +216,7 @@ def test_editing_the_data_never_changes_a_frozen_run(plan, photos, tmp_path):
 def test_every_shape_gets_a_bucket_that_it_covers(width, height, resolution):
     original = Size(width, height)
     bucket = nearest_bucket(original, resolution)
-    crop = centre_crop(original, bucket)
+    crop = crop_at(original, bucket)
     assert bucket.width % 32 == bucket.height % 32 == 0
     assert 0.7 * resolution**2 <= math.prod(bucket) <= resolution**2
     assert min(crop.scaled.width - bucket.width, crop.scaled.height - bucket.height) == 0
@@ -226,7 +226,7 @@ def test_every_shape_gets_a_bucket_that_it_covers(width, height, resolution):
 
 
 def test_a_flip_mirrors_the_same_pixels_and_moves_the_crop():
-    plain, flipped = (centre_crop(Size(101, 64), Size(64, 64), flipped=each) for each in (False, True))
+    plain, flipped = (crop_at(Size(101, 64), Size(64, 64), flipped=each) for each in (False, True))
     assert (plain.left, flipped.left) == (18, 101 - 64 - 18)
     image = picture(101, 64)
     assert distance(apply_crop(image, plain), image.crop((18, 0, 82, 64))) == 0

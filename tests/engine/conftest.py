@@ -7,10 +7,10 @@ import torch
 
 from tests.engine import ranks
 from tests.support import small_job
+from tinct_core.access import Access
 from tinct_core.engine.parallel import launcher
 from tinct_core.engine.stages import execute
 from tinct_core.jobfile import parse_job
-from tinct_core.plan import Access
 from tinct_core.resume import open_run
 
 HAS_CUDA = torch.cuda.is_available()

@@ -212,3 +212,7 @@ def signal_own_machine(rank, victim, step, number):
 
 def kill_own_machine_in_preview(rank, victim):
     before(preview, "denoise", lambda *_, **__: rank == victim and os.killpg(0, signal.SIGKILL))
+
+
+def with_environment(rank, variables):
+    os.environ.update(variables)

@@ -10,9 +10,10 @@ from tests.support import picture, write_photos
 from tinct_core.data.buckets import Size
 from tinct_core.data.scan import Picture
 from tinct_core.engine import prior
-from tinct_core.engine.batches import Batches, Example, micro_batches
+from tinct_core.engine.batches import Batches, micro_batches
 from tinct_core.engine.cache import LatentCache, TextCache
 from tinct_core.engine.context import Context
+from tinct_core.engine.examples import Example, Examples
 from tinct_core.engine.families.base import Family
 from tinct_core.engine.families.sd import StableDiffusion
 from tinct_core.engine.order import Order
@@ -36,7 +37,7 @@ def batches_of(run, settings):
     context = Context(run, settings.folder("cache"), model, CPU, Peers(), Reporter(run), Retreat())
     extra = [*run.manifest.class_pictures, *run.read(Drawn).pictures]
     objective = model.load({}).objective(run.job.train)
-    return Batches(run.job, run.manifest.pictures, extra, LatentCache(context), TextCache(context), objective)
+    return Batches(Examples(run.job, run.manifest.pictures, extra), LatentCache(context), TextCache(context), objective)
 
 
 def count_calls(monkeypatch, owner, name):
@@ -59,7 +60,7 @@ def test_each_epoch_shows_each_picture_its_repeats_whatever_the_buckets(seed):
 def test_any_batch_is_shared_among_any_ranks_in_equally_many_passes(seed):
     chance = random.Random(seed)
     pictures = pictures_in([5, 3, 1] if seed == 0 else [chance.randint(1, 5) for _ in range(chance.randint(1, 3))])
-    examples = [Example(1, slot, each, each.crop(), 0.1) for slot, each in enumerate(pictures)]
+    examples = [Example(1, slot, each, each.crop(), "", 0.1) for slot, each in enumerate(pictures)]
     ranks, limit = chance.randint(1, 6), chance.randint(1, 4)
     shares = [micro_batches(examples, limit, rank, ranks) for rank in range(ranks)]
     groups = [group for share in shares for group in share]
@@ -76,12 +77,12 @@ def test_epochs_are_shuffled_and_most_batches_lie_in_one_bucket():
 
 
 def test_each_latent_goes_with_its_own_caption_and_flip(train, settings, photos):
-    run = train(data=[{"path": str(photos), "flip": True}])
+    run = train(data=[{"path": str(photos), "flip": True}], train={"steps": 5})
     batches, family = (
         batches_of(run, settings),
         model_of(run).load({"vae": torch.float32, "text_encoder": torch.float32}),
     )
-    examples = [example for step in range(1, 11) for example in batches.examples(step)]
+    examples = [example for step in range(1, 11) for example in batches.examples.at(step)]
     assert {example.crop.flipped for example in examples} == {False, True}
     for example in [example for example in examples if example.crop.bucket == (64, 64)]:
         index = int(example.picture.file[0])
@@ -98,7 +99,7 @@ def test_noise_differs_between_slots_and_steps_and_is_the_same_when_asked_again(
     draws = [
         batches.collate([example]).targets.flatten()[:4].tolist()
         for step in (1, 2, 1)
-        for example in batches.examples(step)
+        for example in batches.examples.at(step)
     ]
     assert len({tuple(draw) for draw in draws}) == 4
     assert draws[:2] == draws[4:]
@@ -123,7 +124,7 @@ def test_a_second_job_encodes_nothing_until_its_content_changes(train, photos, t
     (photos / "1.txt").write_text("another caption")
     assert encoded()[1:] == (1, 1)
     assert encoded(train={"resolution": 128})[1:] == (5, 0)
-    assert images[0][1].shape[-2:] == (128, 128)
+    assert {pixels.shape[-2:] for _, pixels in images} == {(128, 128), (160, 96)}
     assert encoded(model={"clip_skip": 2})[1:] == (0, 6)
     tiny.vae().save_pretrained(tmp_path / "vae")
     other_vae, *counts = encoded(model={"vae": str(tmp_path / "vae")})
@@ -175,11 +176,6 @@ def test_surplus_class_pictures_are_all_used_and_do_not_count_as_length(train, t
         train={"steps": None, "epochs": 3},
     )
     assert column(run, "step") == [1, 2, 3]
-    examples = [example for step in (1, 2, 3) for example in batches_of(run, settings).examples(step)]
+    examples = [example for step in (1, 2, 3) for example in batches_of(run, settings).examples.at(step)]
     of_class = {example.picture.file: example.weight for example in examples if example.picture.caption == "a toy"}
     assert of_class == {f"{index}.png": pytest.approx(0.25) for index in range(6)}
-
-
-def test_captions_that_an_encoder_cuts_are_named_in_the_log(train, photos):
-    (photos / "2.txt").write_text("word " * 80)
-    assert "tokenizer cuts 1 captions at 77 tokens, such as that of 2.png" in train().log_file.read_text()

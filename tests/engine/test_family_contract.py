@@ -6,7 +6,7 @@ from diffusers import DDIMScheduler, DiffusionPipeline
 
 from tests.engine.weights import CPU, model_of
 from tinct_core.catalog import FAMILIES
-from tinct_core.data.buckets import Size, centre_crop
+from tinct_core.data.buckets import Size, crop_at
 from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.trainee import build_trainee
@@ -16,7 +16,7 @@ from tinct_core.models import inspect_base
 pytestmark = pytest.mark.parametrize("name", FAMILIES)
 
 SIZE = Size(96, 64)
-CROP = centre_crop(SIZE, SIZE)
+CROP = crop_at(SIZE, SIZE)
 CAPTIONS = ["a dog", "a much longer caption, with a comma"]
 
 
@@ -68,7 +68,7 @@ def test_encode_images_inverts_the_pipelines_denormalisation(family, bases, name
 
 def test_an_example_alone_equals_itself_in_a_batch(family):
     x, t = torch.randn(2, 4, 8, 12), torch.tensor([10.0, 900.0])
-    crops = [CROP, centre_crop(Size(500, 200), SIZE)]
+    crops = [CROP, crop_at(Size(500, 200), SIZE)]
     together = family.predict(x, t, family.encode_text(CAPTIONS), crops)
     for i, caption in enumerate(CAPTIONS):
         alone = family.predict(x[i : i + 1], t[i : i + 1], family.encode_text([caption]), crops[i : i + 1])

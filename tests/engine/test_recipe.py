@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.engine.weights import CPU, adapter, column, identical, model_of, relative_error, update, weights
-from tinct_core.data.buckets import Size, centre_crop
+from tinct_core.data.buckets import Size, crop_at
 from tinct_core.engine import update as update_module
 from tinct_core.engine.checkpoint import Counters, latest_checkpoint
 from tinct_core.engine.objective import Diffusion
@@ -180,6 +180,6 @@ def test_sdxl_is_told_the_original_size_and_the_mirrored_crop_unrounded(train):
     family = model_of(train("sdxl")).load(dict.fromkeys(["unet", "text_encoder", "text_encoder_2"], torch.bfloat16))
     seen = []
     family.pipeline.unet.add_time_proj.register_forward_pre_hook(lambda _, given: seen.extend(given[0].tolist()))
-    crop = centre_crop(Size(1535, 1023), Size(96, 32))._replace(left=3)
+    crop = crop_at(Size(1535, 1023), Size(96, 32))._replace(left=3)
     family.predict(torch.ones(1, 4, 4, 12).bfloat16(), torch.ones(1), family.encode_text(["a"]), [crop])
     assert seen == [1023, 1535, 16, 3, 32, 96]

@@ -8,10 +8,16 @@ from typing import IO
 
 from tinct_core.data.listing import MAX_FILES
 from tinct_core.errors import Refusal
+from tinct_core.files import encoding_of
 
 MAX_UNPACKED_BYTES = 50 * 2**30
 MAX_DEPTH = 12
+IS_UTF8 = 0x800
 MAX_NAME_BYTES = 250  # Leaves room for the .txt of an edited caption.
+
+
+def too_large(field: str, what: str) -> Refusal:
+    return Refusal.of(field, f"{what} unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB; split it")
 
 
 def store_file(field: str, name: str, content: IO[bytes], folder: Path) -> None:
@@ -37,11 +43,18 @@ def unpack(field: str, archive: Path | IO[bytes], folder: Path) -> None:
                 raise Refusal.of(field, f"the zip holds more than {MAX_FILES:,} files; split it")
             # zipfile reads no more than a member's stated size, so the sum can be trusted.
             if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
-                raise Refusal.of(field, f"the zip unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB; split it")
-            for member in members:
+                raise too_large(field, "the zip")
+            for member, name in zip(members, _names(members), strict=True):
                 if member.flag_bits & 1:
                     raise Refusal.of(field, "the zip has a password; make one without")
                 with zipped.open(member) as content:
-                    store_file(field, member.filename, content, folder)
+                    store_file(field, name, content, folder)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError) as error:
         raise Refusal.of(field, f"the zip cannot be unpacked ({error}); make it again") from None
+
+
+def _names(members: list[zipfile.ZipInfo]) -> list[str]:
+    """Finder and Windows write names in their own encodings without saying which, and zipfile then takes cp437."""
+    unstated = {each: each.filename.encode("cp437") for each in members if not each.flag_bits & IS_UTF8}
+    encoding = encoding_of(b"\n".join(name for name in unstated.values() if not name.isascii()))
+    return [unstated[each].decode(encoding, "replace") if each in unstated and not each.filename.isascii() else each.filename for each in members]

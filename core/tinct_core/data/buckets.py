@@ -7,6 +7,7 @@ from typing import NamedTuple
 from PIL import Image, ImageOps
 
 MAX_ASPECT = 4
+CROP_POSITIONS = 9  # Few enough that each can be encoded exactly and cached.
 
 
 class Size(NamedTuple):
@@ -42,12 +43,13 @@ def nearest_bucket(original: Size, resolution: int) -> Size:
     return min(buckets(resolution), key=lambda bucket: abs(math.log(bucket.width / bucket.height / aspect)))
 
 
-def centre_crop(original: Size, bucket: Size, *, flipped: bool = False) -> Crop:
+def crop_at(original: Size, bucket: Size, position: float = 0.5, *, flipped: bool = False) -> Crop:
+    """`position` runs from 0 at the left or top of the unflipped picture to 1 at its right or bottom."""
     scale = max(bucket.width / original.width, bucket.height / original.height)
     scaled = Size(round(original.width * scale), round(original.height * scale))
     spare = scaled.width - bucket.width
-    left = spare - spare // 2 if flipped else spare // 2
-    return Crop(original, scaled, bucket, left, (scaled.height - bucket.height) // 2, flipped)
+    left, top = int(spare * position), int((scaled.height - bucket.height) * position)
+    return Crop(original, scaled, bucket, spare - left if flipped else left, top, flipped)
 
 
 def apply_crop(image: Image.Image, crop: Crop) -> Image.Image:

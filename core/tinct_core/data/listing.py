@@ -1,102 +1,138 @@
-"""Sorting a folder's files into pictures, their captions, and the rest with a reason for each."""
+"""Sorting a folder's files into pictures, their captions and masks, and the rest with a reason for each."""
 
 import os
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from tinct_core.data import pictures
+from tinct_core.data import kohya
+from tinct_core.data.pictures import SUFFIXES
 from tinct_core.errors import Refusal
-from tinct_core.files import read_text
-from tinct_core.job import MAX_CAPTION_LENGTH
 
 RUN_MARK = ".tinct.lock"
 MAX_FILES = 200_000
 CAPTION_SUFFIXES = (".txt", ".caption")
+TABLES = ("metadata.jsonl", "metadata.csv")
+MASK_LABEL = "-masklabel"
+MASK_FOLDERS = ("mask", "masks")
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+UNUSED = dict.fromkeys(CAPTION_SUFFIXES, "not the caption of any picture") | {".npz": "a cache of kohya's"}
 
 
-class BadCaption(Exception):
-    """Says why, in words that follow the file's name."""
-
-
-@dataclass(frozen=True)
+@dataclass
 class Listing:
     root: Path
-    pictures: dict[Path, Path | None]
+    pictures: dict[Path, Path | None] = field(default_factory=dict)
     """Each picture, with its caption file if it has one."""
-    skipped: dict[Path, str]
+    masks: dict[Path, Path] = field(default_factory=dict)
+    """Mask files, by their pictures."""
+    tables: list[Path] = field(default_factory=list)
+    skipped: dict[Path, str] = field(default_factory=dict)
 
     def name(self, path: Path) -> str:
         """The path within the folder, as text that is safe in JSON whatever bytes the name holds."""
-        return os.fsencode(path.relative_to(self.root).as_posix()).decode(errors="backslashreplace")
+        within = path.relative_to(self.root) if path.is_relative_to(self.root) else path
+        return os.fsencode(within.as_posix()).decode(errors="backslashreplace")
 
     @property
     def used_files(self) -> list[Path]:
-        return sorted({*self.pictures, *filter(None, self.pictures.values())})
+        return sorted({*self.pictures, *filter(None, self.pictures.values()), *self.masks.values(), *self.tables})
+
+    def leave_out(self, pictures: Iterable[Path], reason: str) -> None:
+        for picture in list(pictures):
+            files = (picture, self.pictures.pop(picture), self.masks.pop(picture, None))
+            self.skipped |= dict.fromkeys(filter(None, files), reason)
+
+    def take_masks_from(self, folder: "Listing") -> None:
+        """By their paths within the two folders, or else by their names alone, as kohya has them."""
+        self.skipped |= dict.fromkeys(self.masks.values(), "a mask, but mask_path names other ones")
+        files = [*folder.pictures, *folder.masks.values()]
+        self.pictures = {path: caption for path, caption in self.pictures.items() if path not in folder.pictures}
+        by_stem, self.masks = {fold(path.with_suffix("")): path for path in files}, {}
+        for picture in self.pictures:
+            stem = picture.relative_to(self.root).with_suffix("")
+            found = (by_stem.get(fold(folder.root / name)) for name in (stem, stem.name))
+            if mask := next(filter(None, found), None):
+                self.masks[picture] = mask
+                self.skipped.pop(mask, None)
 
 
-def list_folder(field: str, root: Path) -> Listing:
-    found, skipped = [], {}
+def list_folder(field: str, root: Path, *, class_pictures: bool = False) -> Listing:
+    """Of a kohya project, this takes either the regularisation pictures or the others."""
+    listing, found = Listing(root), []
     try:
         for count, (path, reason) in enumerate(_walk(root), 1):
             if count > MAX_FILES:
                 raise Refusal.of(field, f"holds more than {MAX_FILES:,} files; give the pictures' own folder")
             if reason:
-                skipped[path] = reason
+                listing.skipped[path] = reason
             else:
                 found.append(path)
     except OSError as error:
         raise Refusal.of(field, f"{error.filename} cannot be read: {error.strerror}") from None
 
-    texts = {_fold(path): path for path in found if path.suffix.lower() in CAPTION_SUFFIXES}
-    exact = set(found)
-    captioned = {}
-    for path in found:
-        if path.suffix.lower() in pictures.SUFFIXES:
-            names = [name + suffix for suffix in CAPTION_SUFFIXES for name in (path.name, path.stem)]
-            candidates = (path.with_name(name) for name in names)
-            matches = (candidate if candidate in exact else texts.get(_fold(candidate)) for candidate in candidates)
-            captioned[path] = next(filter(None, matches), None)
-    for path in set(found) - set(captioned) - set(captioned.values()):
-        is_text = path.suffix.lower() in CAPTION_SUFFIXES
-        skipped[path] = "not the caption of any picture" if is_text else "not a picture, .txt or .caption file"
-    return Listing(root, captioned, dict(sorted(skipped.items())))
+    images = [path for path in found if path.suffix.lower() in SUFFIXES]
+    listing.masks = _masks(images)
+    masks = {*listing.masks.values(), *(path for path in images if path.stem.lower().endswith(MASK_LABEL))}
+    listing.pictures = _caption_files([path for path in images if path not in masks], found)
+    listing.tables = [path for path in found if path.name.lower() in TABLES]
+    for path in set(found).difference(listing.used_files):
+        reason = UNUSED.get(path.suffix.lower(), "not a picture, a caption, metadata.jsonl or metadata.csv")
+        listing.skipped[path] = "not the mask of any picture" if path in masks else reason
+
+    regularisation = {path for path in listing.pictures if kohya.is_regularisation(path, root)}
+    if not class_pictures:
+        listing.leave_out(regularisation, "for regularisation; to use it, give this folder as prior.path too")
+    elif regularisation:
+        listing.leave_out(listing.pictures.keys() - regularisation, "not in the regularisation folder")
+    return listing
 
 
-def _fold(path: Path) -> str:
+def fold(path: Path) -> str:
     """Windows and macOS pair IMG.JPG with img.txt, and one accent with its other spelling."""
     return unicodedata.normalize("NFC", str(path)).casefold()
+
+
+class Finder:
+    """Finds a file by its exact path, or else as Windows and macOS would."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._exact = set(files)
+        self._folded = {fold(path): path for path in sorted(self._exact)}
+
+    def first(self, candidates: Iterable[Path]) -> Path | None:
+        matches = (path if path in self._exact else self._folded.get(fold(path)) for path in candidates)
+        return next(filter(None, matches), None)
+
+
+def _caption_files(pictures: list[Path], files: list[Path]) -> dict[Path, Path | None]:
+    texts = Finder(path for path in files if path.suffix.lower() in CAPTION_SUFFIXES)
+    return {
+        path: texts.first(path.with_name(name + end) for end in CAPTION_SUFFIXES for name in (path.name, path.stem))
+        for path in pictures
+    }
+
+
+def _masks(images: list[Path]) -> dict[Path, Path]:
+    """`a-masklabel.png`, as OneTrainer writes it, or `masks/a.png`."""
+    by_stem, masks = {fold(path.with_suffix("")): path for path in images}, {}
+    for path in images:
+        stems = [path.name + MASK_LABEL, path.stem + MASK_LABEL, *(f"{name}/{path.stem}" for name in MASK_FOLDERS)]
+        if mask := next(filter(None, (by_stem.get(fold(path.parent / stem)) for stem in stems)), None):
+            masks[path] = mask
+    return masks
 
 
 def _walk(folder: Path) -> Iterator[tuple[Path, str | None]]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name.lower() in CLUTTER:
             yield path, "hidden, or made by the system"
-        elif (path / RUN_MARK).exists():
-            yield path, "a Tinct run, whose previews are not training data"
-        elif path.is_dir():
-            yield from [(path, "a link to a folder")] if path.is_symlink() else _walk(path)
         elif path.is_file() or not path.exists():  # A broken link is refused later, by name.
             yield path, None
-        else:
+        elif not path.is_dir():
             yield path, "not a regular file"
-
-
-def read_caption(path: Path | None) -> str | None:
-    """The caption on one line, or None where there is no file or it is blank."""
-    if path is None:
-        return None
-    too_long = BadCaption(f"is longer than {MAX_CAPTION_LENGTH:,} characters; shorten it")
-    try:
-        if path.stat().st_size > 4 * MAX_CAPTION_LENGTH + 4:
-            raise too_long
-        caption = " ".join(read_text(path).split())
-    except OSError as error:
-        raise BadCaption(f"cannot be read: {error.strerror}") from None
-    except UnicodeError:
-        raise BadCaption("is not text; save it as UTF-8") from None
-    if len(caption) > MAX_CAPTION_LENGTH:
-        raise too_long
-    return caption or None
+        elif (path / RUN_MARK).exists() or kohya.holds_samples(path):
+            yield path, "a training run, whose previews are not training data"
+        else:
+            yield from [(path, "a link to a folder")] if path.is_symlink() else _walk(path)

@@ -1,12 +1,16 @@
-"""Decoding a picture into what a person sees when they open it: upright, in sRGB, on white."""
+"""Decoding a picture into what a person sees when they open it: upright, in sRGB, on a background."""
 
 import io
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+
+from tinct_core.data.buckets import Size
 
 pillow_heif.register_heif_opener()
 
@@ -14,7 +18,9 @@ SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".heic", ".heif", ".avif"
 # The content decides, not the suffix. Pillow's other readers stay out of reach: one runs Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
 MAX_PIXELS = 250_000_000
-BACKGROUND = "white"
+LARGE_PIXELS = 50_000_000
+_LARGE = threading.Lock()  # One such picture at a time, so that scanning needs little more memory than the largest.
+GLANCE = 256
 UPRIGHT: dict[object, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -24,8 +30,9 @@ UPRIGHT: dict[object, Image.Transpose] = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+SIDEWAYS = {UPRIGHT[orientation] for orientation in (5, 6, 7, 8)}
 
-Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is below a 200-megapixel phone's; `decode` applies ours.
+Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is below a 200-megapixel phone's; `_opened` applies ours.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors store megabytes of history there.
 
 
@@ -33,15 +40,46 @@ class BadPicture(Exception):
     """Says why, in words that follow the file's name."""
 
 
-def decode(path: Path) -> Image.Image:
+def decode(path: Path, background: str = "white") -> Image.Image:
+    with _opened(path) as image:
+        colour, alpha = _as_seen(_upright(image))
+    return colour if alpha is None else Image.composite(colour, Image.new("RGB", colour.size, background), alpha)
+
+
+def decode_mask(path: Path) -> Image.Image:
+    """White counts, and black or transparent does not."""
+    return decode(path, "black").convert("L")
+
+
+def decode_alpha(path: Path) -> Image.Image:
+    with _opened(path) as image:
+        colour, alpha = _as_seen(_upright(image))
+    return alpha or Image.new("L", colour.size, 255)
+
+
+def glance(path: Path) -> tuple[Size, Image.Image]:
+    """Reads the whole file, as `decode` would. Gives its upright size, and only a small RGBA square of it."""
+    with _opened(path) as image:
+        stated = Size(*image.size)
+        image.draft(None, (GLANCE, GLANCE))  # A JPEG then decodes several times faster.
+        with _LARGE if image.width * image.height > LARGE_PIXELS else nullcontext():
+            drafted = image.size != stated
+            image.load()
+            size = stated if drafted else Size(*image.size)
+            turn, small = _turn(image), image.resize((GLANCE, GLANCE), Image.Resampling.NEAREST)
+            image.close()
+        colour, alpha = _as_seen(small if turn is None else small.transpose(turn))
+    colour.putalpha(alpha or 255)
+    return Size(size.height, size.width) if turn in SIDEWAYS else size, colour
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise BadPicture(f"has more than {MAX_PIXELS // 10**6} megapixels; scale it down")
-            image.load()  # First, since a TIFF turns itself upright as it loads.
-            # Not ImageOps.exif_transpose: it writes all tags anew, and fails on the odd ones that cameras leave.
-            turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
-            return _as_seen(image if turn is None else image.transpose(turn))
+            yield image
     except BadPicture:
         raise
     except UnidentifiedImageError:
@@ -51,17 +89,26 @@ def decode(path: Path) -> Image.Image:
         raise BadPicture(f"is damaged or unreadable ({cause}); replace or remove it") from None
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def _turn(loaded: Image.Image) -> Image.Transpose | None:
+    # Not ImageOps.exif_transpose: it writes all tags anew, and fails on the odd ones that cameras leave.
+    return UPRIGHT.get(loaded.getexif().get(ExifTags.Base.Orientation))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # First, since a TIFF turns itself upright as it loads.
+    turn = _turn(image)
+    return image if turn is None else image.transpose(turn)
+
+
+def _as_seen(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """Its colours in sRGB, and its alpha channel if it has one."""
     profile = image.info.get("icc_profile")
     if image.mode in ("I", "F"):
         raise BadPicture("has 32-bit samples, whose range is unknown; save it with 8 or 16 bits")
     if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
-        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+        image = Image.fromarray((np.asarray(image) / np.float32(257)).round().astype(np.uint8))
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    colour = _to_srgb(image, profile)
-    if alpha is None:
-        return colour
-    return Image.composite(colour, Image.new("RGB", image.size, BACKGROUND), alpha)
+    return _to_srgb(image, profile), alpha
 
 
 def _to_srgb(image: Image.Image, embedded: bytes | None) -> Image.Image:

@@ -1,51 +1,174 @@
-"""Reading every picture and caption of one data source, so that a bad one is found before training."""
+"""Reading every picture, caption and mask of one data source, so that a bad one is found before training."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from PIL import Image
 from pydantic import BaseModel
 
-from tinct_core.data.buckets import Crop, Size, centre_crop, nearest_bucket
-from tinct_core.data.listing import BadCaption, Listing, read_caption
-from tinct_core.data.pictures import BadPicture, decode
-from tinct_core.errors import Problem, refuse_if_any
-from tinct_core.files import sha256
+from tinct_core.data import kohya
+from tinct_core.data.buckets import CROP_POSITIONS, Crop, Size, crop_at, nearest_bucket
+from tinct_core.data.captions import Captions, read_captions, with_trigger
+from tinct_core.data.facts import Facts, read_facts
+from tinct_core.data.listing import Listing
+from tinct_core.data.pictures import BadPicture, decode, decode_alpha, decode_mask
+from tinct_core.errors import Problem, Refusal, refuse_if_any
+from tinct_core.job import Data, Train, sides
 
-DECODERS = 4  # Each may hold a few gigabytes.
+ALPHA = "alpha"
+MASK_ASPECT_TOLERANCE = 0.02
 
 
 class Picture(BaseModel):
+    """One picture at one resolution."""
+
     file: str
     sha256: str
     caption: str
     original: Size
     bucket: Size
+    source: int | None = None
+    """Which `[[data]]` table says how its caption varies."""
     repeats: int = 1
     flip: bool = False
+    random_crop: bool = False
+    background: str = "white"
+    mask: str | None = None
+    """The hash of its mask file, or ALPHA."""
 
-    def crop(self, *, flipped: bool = False) -> Crop:
-        return centre_crop(self.original, self.bucket, flipped=flipped)
+    def crop(self) -> Crop:
+        return crop_at(self.original, self.bucket)
+
+    def decoded(self, file_of: Callable[[str], Path]) -> tuple[Image.Image, Image.Image | None]:
+        """The picture and its mask, both uncropped. `file_of` finds a file by its hash."""
+        path = file_of(self.sha256)
+        mask = (
+            None if self.mask is None else decode_alpha(path) if self.mask == ALPHA else decode_mask(file_of(self.mask))
+        )
+        return decode(path, self.background), mask
+
+    def crops(self) -> list[Crop]:
+        """Those that training chooses among."""
+        positions = [each / (CROP_POSITIONS - 1) for each in range(CROP_POSITIONS)] if self.random_crop else [0.5]
+        flips = (False, True) if self.flip else (False,)
+        return [crop_at(self.original, self.bucket, at, flipped=flipped) for flipped in flips for at in positions]
+
+    @property
+    def content(self) -> tuple[object, ...]:
+        """What the folder, and not the job, says of it."""
+        return self.sha256, self.caption, self.repeats, self.mask
 
 
-def scan(field: str, listing: Listing, prompt: str | None, resolution: int) -> dict[Path, Picture]:
-    """The source's pictures by path. `field` names its table in the job."""
+class Skipped(BaseModel):
+    file: str
+    reason: str
 
-    def read(path: Path) -> Picture | Problem:
-        name, caption_file = listing.name(path), listing.pictures[path]
-        try:
-            original = Size(*decode(path).size)
-            caption = read_caption(caption_file) or prompt
-        except BadPicture as error:
-            return Problem(f"{field}.path", f"{name} {error}")
-        except BadCaption as error:
-            return Problem(f"{field}.path", f"{listing.name(caption_file or path)} {error}")
-        if caption is None:
-            way_out = f"write one in {listing.name(path.with_suffix('.txt'))}, or set a prompt"
-            return Problem(f"{field}.prompt", f"{name} has no caption; {way_out}")
-        bucket = nearest_bucket(original, resolution)
-        return Picture(file=name, sha256=sha256(path), caption=caption, original=original, bucket=bucket)
 
-    with ThreadPoolExecutor(DECODERS) as pool:
-        results = dict(zip(listing.pictures, pool.map(read, listing.pictures), strict=True))
-    refuse_if_any(result for result in results.values() if isinstance(result, Problem))
-    return {path: result for path, result in results.items() if isinstance(result, Picture)}
+@dataclass
+class Scanned:
+    pictures: list[Picture] = field(default_factory=list)
+    paths: dict[str, Path] = field(default_factory=dict)
+    """Where each picture and mask was read, by its hash."""
+    looks: dict[str, str] = field(default_factory=dict)
+    """By hash."""
+    guessed: dict[str, str] = field(default_factory=dict)
+    """The encodings of caption files that were not Unicode, by name."""
+    skipped: dict[Path, Skipped] = field(default_factory=dict)
+    used: set[Path] = field(default_factory=set)
+
+
+@dataclass
+class Scanner:
+    field: str
+    """The source's table in the job."""
+    source: Data
+    listing: Listing
+
+    def scan(self, train: Train, index: int | None, cache: Path) -> Scanned:
+        source, listing = self.source, self.listing
+        captions = self._captions()
+        masks = listing.masks if source.mask == "files" else {}
+        facts = read_facts([*listing.pictures, *masks.values()], listing.root, cache)
+        good = {path: found for path, found in facts.items() if isinstance(found, Facts)}
+        texts = {path: self._caption(path, captions) for path in listing.pictures}
+        broken = (self._problem(path, str(found)) for path, found in facts.items() if isinstance(found, BadPicture))
+        # An unreadable table would leave every picture without a caption, and bury the cause.
+        unreadable_table = captions.problems and listing.tables
+        missing = (path for path in listing.pictures if path in good and not texts[path] and not unreadable_table)
+        refuse_if_any([*captions.problems, *broken, *map(self._no_caption, missing), *self._mask_problems(masks, good)])
+
+        unused = {mask: f"a mask, but mask is {source.mask!r}" for mask in listing.masks.values() if not masks}
+        skipped = dict(sorted((listing.skipped | captions.unused | unused).items()))
+        scanned = Scanned(
+            paths={found.sha256: path for path, found in good.items()},
+            looks={found.sha256: found.look for found in good.values()},
+            guessed={listing.name(path): encoding for path, encoding in captions.guessed.items()},
+            skipped={path: Skipped(file=listing.name(path), reason=why) for path, why in skipped.items()},
+            used=set(listing.used_files).difference(skipped),
+        )
+        for path, caption in texts.items():
+            found, concept = good[path], kohya.concept_of(path, listing.root)
+            from_alpha = ALPHA if source.mask == "alpha" and found.has_alpha else None
+            scanned.pictures += [
+                Picture(
+                    file=listing.name(path),
+                    sha256=found.sha256,
+                    caption=caption,
+                    original=found.size,
+                    bucket=nearest_bucket(found.size, side) if train.buckets else Size(side, side),
+                    source=index,
+                    repeats=source.repeats if source.repeats != "auto" else concept.repeats if concept else 1,
+                    flip=source.flip,
+                    random_crop=source.crop == "random",
+                    background=source.background,
+                    mask=good[masks[path]].sha256 if path in masks else from_alpha,
+                )
+                for side in sides(source.resolution or train.resolution)
+            ]
+        return scanned
+
+    def _captions(self) -> Captions:
+        source, listing = self.source, self.listing
+        if not source.own_captions:
+            files = [*listing.tables, *filter(None, listing.pictures.values())]
+            return Captions(unused=dict.fromkeys(files, "a caption, but own_captions is false"))
+        if source.caption_column and not listing.tables:
+            cause = "there is no metadata.jsonl or metadata.csv among the pictures; add one, or remove this"
+            raise Refusal.of(f"{self.field}.caption_column", cause)
+        return read_captions(f"{self.field}.path", listing, source.caption_column)
+
+    def _caption(self, path: Path, captions: Captions) -> str:
+        concept = kohya.concept_of(path, self.listing.root)
+        caption = captions.by_picture.get(path) or self.source.prompt or (concept.caption if concept else "")
+        return with_trigger(caption, self.source.trigger)
+
+    def _problem(self, path: Path, cause: str) -> Problem:
+        return Problem(f"{self.field}.path", f"{self.listing.name(path)} {cause}")
+
+    def _no_caption(self, path: Path) -> Problem:
+        name, listing = self.listing.name, self.listing
+        own = (
+            "name its column with caption_column"
+            if listing.tables
+            else f"write one in {name(path.with_suffix('.txt'))}"
+        )
+        way_out = f"{own}, or set a prompt" if self.source.own_captions else "set a prompt"
+        return Problem(f"{self.field}.prompt", f"{name(path)} has no caption; {way_out}")
+
+    def _mask_problems(self, masks: dict[Path, Path], facts: dict[Path, Facts]) -> Iterator[Problem]:
+        if self.source.mask == "alpha":
+            if facts and not any(found.has_alpha for found in facts.values()):
+                yield Problem(f"{self.field}.mask", "is alpha, but no picture has transparent pixels; remove it")
+            hidden = (path for path, found in facts.items() if found.is_clear)
+            yield from (self._problem(path, "is transparent all over, so nothing of it would count") for path in hidden)
+        if self.source.mask_path and not masks:
+            yield Problem(f"{self.field}.mask_path", "holds no mask named as a picture is, such as a.png for a.jpg")
+        for path, mask in masks.items():
+            if path in facts and mask in facts:
+                (width, height), (mask_width, mask_height) = facts[path].size, facts[mask].size
+                if abs(mask_width / mask_height * height / width - 1) > MASK_ASPECT_TOLERANCE:
+                    cause = f"is {mask_width}x{mask_height}, another shape than its picture's {width}x{height}"
+                    yield self._problem(mask, f"{cause}; make it anew")
+                if facts[mask].is_black:
+                    yield self._problem(mask, "is black all over, so nothing would count; paint the subject white")

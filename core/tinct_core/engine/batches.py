@@ -1,4 +1,4 @@
-"""The examples of each step, and their tensors."""
+"""The tensors of a step's examples, and how those are shared among ranks and passes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,23 +8,11 @@ import torch
 from torch import Tensor
 
 from tinct_core.data.buckets import Crop, Size
-from tinct_core.data.scan import Picture
-from tinct_core.engine.cache import LatentCache, TextCache
+from tinct_core.engine.cache import Encoded, LatentCache, TextCache
 from tinct_core.engine.chance import generator, normal
+from tinct_core.engine.examples import Example, Examples
 from tinct_core.engine.families.base import Conditioning
 from tinct_core.engine.objective import Diffusion, Noised
-from tinct_core.engine.order import Order
-from tinct_core.job import Job
-
-
-@dataclass(frozen=True)
-class Example:
-    step: int
-    slot: int
-    picture: Picture
-    crop: Crop
-    weight: float
-    """Its share of the step's loss."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +22,7 @@ class Batch:
     latents: Tensor
     timesteps: Tensor
     targets: Tensor
+    masks: Tensor
     weights: Tensor
     crops: list[Crop]
     captions: list[str]
@@ -43,35 +32,20 @@ class Batch:
 
 @dataclass
 class Batches:
-    job: Job
-    pictures: Sequence[Picture]
-    class_pictures: Sequence[Picture]
+    examples: Examples
     latents: LatentCache
     text: TextCache | None
     objective: Diffusion
 
-    def __post_init__(self) -> None:
-        self._order = Order(self.pictures, self.job.train.batch_size, self.job.seed)
-
-    def examples(self, step: int) -> list[Example]:
-        size, prior = self.job.train.batch_size, self.job.prior
-        positions = range((step - 1) * size, step * size)
-        chosen = [(self._order.at(position), 1 / size) for position in positions]
-        if prior:
-            rotation = self.class_pictures
-            chosen += [(rotation[position % len(rotation)], prior.weight / size) for position in positions]
-        return [
-            Example(step, slot, picture, picture.crop(flipped=self._flips(picture, step, slot)), weight)
-            for slot, (picture, weight) in enumerate(chosen)
-        ]
-
     def collate(self, examples: Sequence[Example]) -> Batch:
-        noised = [self._noised(example) for example in examples]
-        captions = [example.picture.caption for example in examples]
+        encoded = [self.latents.get(example.picture, example.crop) for example in examples]
+        noised = [self._noised(*each) for each in zip(examples, encoded, strict=True)]
+        captions = [example.caption for example in examples]
         return Batch(
             latents=torch.stack([each.latents for each in noised]),
             timesteps=torch.tensor([each.timestep for each in noised], dtype=torch.float32),
             targets=torch.stack([each.target for each in noised]),
+            masks=torch.stack([each.mask for each in encoded]),
             weights=torch.tensor(
                 [each.weight * example.weight for each, example in zip(noised, examples, strict=True)]
             ),
@@ -80,13 +54,9 @@ class Batches:
             text=self.text.get(captions) if self.text else None,
         )
 
-    def _flips(self, picture: Picture, step: int, slot: int) -> bool:
-        return picture.flip and generator(self.job.seed, "flip", step, slot).random() < 0.5
-
-    def _noised(self, example: Example) -> Noised:
-        chance = generator(self.job.seed, "noise", example.step, example.slot)
-        mean, deviation = self.latents.get(example.picture, example.crop)
-        return self.objective.draw(mean + deviation * normal(chance, mean.shape), chance)
+    def _noised(self, example: Example, encoded: Encoded) -> Noised:
+        chance = generator(self.examples.job.seed, "noise", example.step, example.slot)
+        return self.objective.draw(encoded.mean + encoded.deviation * normal(chance, encoded.mean.shape), chance)
 
 
 def micro_batches(examples: Sequence[Example], limit: int, rank: int = 0, ranks: int = 1) -> list[list[Example]]:

@@ -4,15 +4,17 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
+from torch.nn.utils.rnn import pad_sequence
 
 from tinct_core.data.buckets import Crop, apply_crop
-from tinct_core.data.pictures import decode
 from tinct_core.data.scan import Picture
 from tinct_core.engine.context import Context
 from tinct_core.engine.families.base import Conditioning
@@ -23,7 +25,7 @@ from tinct_core.files import atomic_file
 Item = TypeVar("Item")
 
 # Raise it whenever decoding, cropping or encoding gives other values for the same key.
-VERSION = 1
+VERSION = 2
 
 
 def entry(folder: Path, suffix: str, *key: object) -> Path:
@@ -42,32 +44,46 @@ def _own_missing(context: Context, entries: Mapping[Path, Item]) -> list[tuple[P
     return [(path, item) for path, item in context.peers.own_share(list(entries.items())) if not path.exists()]
 
 
+class Encoded(NamedTuple):
+    mean: Tensor
+    deviation: Tensor
+    mask: Tensor
+    """How much each position of the latents counts, from 0 to 1."""
+
+
 class LatentCache:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._encoder = (context.model.base.family, context.model.fingerprint(["vae"]))
 
     def _path(self, picture: Picture, crop: Crop) -> Path:
-        return entry(self._context.cache / "latents", ".safetensors", self._encoder, picture.sha256, crop)
+        key = (self._encoder, picture.sha256, crop, picture.background, picture.mask)
+        return entry(self._context.cache / "latents", ".safetensors", *key)
 
-    def get(self, picture: Picture, crop: Crop) -> tuple[Tensor, Tensor]:
-        """The mean and the deviation of the picture's latents."""
-        stored = load_file(self._path(picture, crop))
-        return stored["mean"], stored["deviation"]
+    def get(self, picture: Picture, crop: Crop) -> Encoded:
+        return Encoded(**load_file(self._path(picture, crop)))
 
     @torch.no_grad()
-    def fill(self, pictures: Iterable[Picture]) -> None:
+    def fill(self, views: Iterable[tuple[Picture, Crop]]) -> None:
         context, place = self._context, self._context.device.place
-        views = [(each, each.crop(flipped=flipped)) for each in pictures for flipped in (False, each.flip)]
-        if missing := _own_missing(context, {self._path(*view): view for view in views}):
-            family = context.model.load({"vae": torch.float32}, place)
+        # Sorted, so that a picture is decoded once for all its crops.
+        entries = {self._path(*view): view for view in sorted(views, key=lambda view: view[0].sha256)}
+        if missing := _own_missing(context, entries):
+            family, decoded = context.model.load({"vae": torch.float32}, place), None
             for path, (picture, crop) in context.reporter.each("encoding pictures", missing):
-                pixels = torch.from_numpy(np.array(apply_crop(decode(context.run.picture_file(picture)), crop)))
-                mean, deviation = family.encode_images(pixels.permute(2, 0, 1)[None].to(place) / 127.5 - 1)
-                _store(path, {"mean": mean, "deviation": deviation}, picture.file)
+                if picture != decoded:
+                    decoded, (image, mask) = picture, picture.decoded(context.run.pictures.joinpath)
+                mean, deviation = family.encode_images(_channels(image, crop).to(place) / 127.5 - 1)
+                size = mean.shape[2], mean.shape[3]
+                weights = adaptive_avg_pool2d(_channels(mask, crop) / 255, size) if mask else torch.ones(1, 1, *size)
+                _store(path, Encoded(mean, deviation, weights)._asdict(), picture.file)
             del family
             release_memory()
         context.peers.barrier()
+
+
+def _channels(image: Image.Image, crop: Crop) -> Tensor:
+    return torch.from_numpy(np.atleast_3d(np.array(apply_crop(image, crop)))).permute(2, 0, 1)[None]
 
 
 class TextCache:
@@ -79,14 +95,20 @@ class TextCache:
         """All that decides an embedding, other than its caption."""
         model, family = self._context.model, self._context.model.base.entry
         weights = model.fingerprint([*family.text_encoders, *family.tokenizers])
-        return family.name, weights, model.options.clip_skip, self._context.device.precision
+        return (
+            family.name,
+            weights,
+            model.options.clip_skip,
+            model.options.caption_tokens,
+            self._context.device.precision,
+        )
 
     def _path(self, caption: str) -> Path:
         return entry(self._context.cache / "text", ".safetensors", self.key, caption)
 
     def get(self, captions: Sequence[str]) -> Conditioning:
         stored = [load_file(self._path(caption)) for caption in captions]
-        return {name: torch.stack([each[name] for each in stored]) for name in stored[0]}
+        return {name: pad_sequence([each[name] for each in stored], batch_first=True) for name in stored[0]}
 
     @torch.no_grad()
     def fill(self, captions: Iterable[str]) -> None:

@@ -39,6 +39,10 @@ class Index(BaseModel):
     weights: list[str]
     optimizer: list[str]
 
+    @property
+    def files(self) -> list[str]:
+        return [*self.weights, *self.optimizer]
+
 
 @dataclass(frozen=True)
 class TrainingState:
@@ -82,7 +86,7 @@ class Checkpoint:
 
     def is_whole(self) -> bool:
         try:
-            for name in (*self.index.weights, *self.index.optimizer):
+            for name in self.index.files:
                 with safe_open(self.path / name, "pt"):
                     pass
         except (OSError, SafetensorError, ValueError) as error:
@@ -91,26 +95,18 @@ class Checkpoint:
         return True
 
 
-def _stored(run: Run) -> list[Checkpoint]:
-    """Oldest first."""
-    paths = (path for path in run.checkpoints.glob("step-*") if path.name.removeprefix("step-").isdecimal())
-    return sorted(map(Checkpoint, paths), key=lambda checkpoint: checkpoint.step)
-
-
 def latest_checkpoint(run: Run) -> Checkpoint | None:
-    return next(filter(Checkpoint.is_whole, reversed(_stored(run))), None)
+    return next(filter(Checkpoint.is_whole, map(Checkpoint, reversed(run.checkpoint_folders().values()))), None)
 
 
 def latest_step(run: Run) -> int:
-    return max((checkpoint.step for checkpoint in _stored(run)), default=0)
+    return max(run.checkpoint_folders(), default=0)
 
 
 def shared_checkpoint(run: Run, peers: Peers) -> Checkpoint | None:
     """The first machine's latest, on every rank. The other machines get a copy in their scratch folder."""
     latest = latest_checkpoint(run) if peers.is_first else None
-    name, *files = peers.share(
-        [latest.path.name, INDEX, *latest.index.weights, *latest.index.optimizer] if latest else [""]
-    )
+    name, *files = peers.share([latest.path.name, INDEX, *latest.index.files] if latest else [""])
     if not name:
         return None
     path = (run.scratch if peers.topology.machine else run.checkpoints) / Path(name).name
@@ -136,9 +132,9 @@ def save_checkpoint(run: Run, peers: Peers, state: TrainingState) -> None:
 
     if peers.is_first:
         # One with a later step is a damaged one that was passed over. It must not push this one out.
-        earlier = [checkpoint for checkpoint in _stored(run) if checkpoint.step <= state.step]
-        for checkpoint in earlier[: -run.job.train.keep_checkpoints]:
-            remove_folder(checkpoint.path, run.scratch)
+        earlier = [folder for step, folder in run.checkpoint_folders().items() if step <= state.step]
+        for old in earlier[: -run.job.train.keep_checkpoints]:
+            remove_folder(old, run.scratch)
     peers.barrier()
 
 

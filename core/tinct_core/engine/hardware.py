@@ -9,7 +9,7 @@ import torch
 
 from tinct_core.errors import Refusal
 from tinct_core.gpus import Gpu, visible_gpus
-from tinct_core.job import Hardware, Job, Precision
+from tinct_core.job import Hardware, Job, Precision, sides
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # A CPU cannot report that its memory ran out, so a forward pass there gets a fixed number of pixels.
@@ -99,7 +99,8 @@ class MemoryPlan:
         """The fastest plan that the job allows, less the steps that earlier attempts had to take."""
         asked = job.hardware
         examples = math.ceil(job.examples_per_step / asked.world_size)
-        fits = CPU_PIXELS // job.train.resolution**2 if device.place.type == "cpu" else examples
+        largest = max(side for each in job.data for side in sides(each.resolution or job.train.resolution))
+        fits = CPU_PIXELS // largest**2 if device.place.type == "cpu" else examples
         plan = cls(
             asked,
             min(examples, max(1, fits) if asked.micro_batch == "auto" else asked.micro_batch),

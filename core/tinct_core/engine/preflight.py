@@ -7,8 +7,10 @@ import shutil
 from tinct_core.catalog import OPTIMIZERS
 from tinct_core.engine.checkpoint import latest_step
 from tinct_core.engine.context import Context
+from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.trainee import Trainee
 from tinct_core.errors import Problem, Refusal, refuse_if_any
+from tinct_core.job import PLACES
 from tinct_core.recipe import options_of
 from tinct_core.runs import Basis, Run
 
@@ -17,12 +19,14 @@ def check_base(context: Context) -> None:
     """A local base can be replaced between two attempts. One from the Hub is held to its commit."""
     run, base = context.run, context.model.base
     if context.peers.is_first and not all(source.revision for source in (base.source, base.vae) if source):
-        now = context.model.fingerprint()
-        if run.read(Basis).fingerprint not in (None, now) and latest_step(run):
-            raise Refusal.of(
-                "model.base", "its files have changed since the run began; restore them, or start a new run"
-            )
-        run.write(Basis(fingerprint=now))
+        if latest_step(run):
+            require_same_base(run, context.model)
+        run.write(Basis(fingerprint=context.model.fingerprint()))
+
+
+def require_same_base(run: Run, model: ModelFiles) -> None:
+    if (then := run.read(Basis).fingerprint) and then != model.fingerprint():
+        raise Refusal.of("model.base", "its files have changed since the run began; restore them, or start a new run")
 
 
 def check_disk(context: Context, trainee: Trainee) -> None:
@@ -30,7 +34,7 @@ def check_disk(context: Context, trainee: Trainee) -> None:
     if not context.peers.is_first:
         return
     one = sum(each.numel() for each in trainee.trainable().values()) * OPTIMIZERS[options.optimizer].checkpoint_bytes
-    stored = len(list(run.checkpoints.glob("step-*")))
+    stored = len(run.checkpoint_folders())
     # A new one is complete before the oldest goes.
     most = min(options.keep_checkpoints + 1, math.ceil(run.steps / options.checkpoint_every)) - stored
     free = shutil.disk_usage(run.path).free
@@ -48,23 +52,27 @@ def check_agreement(context: Context) -> None:
     if peers.topology.machines > 1 and peers.local_rank == 0:
         # Paths may differ between machines. What lies there may not.
         options = options_of(run.job).items()
-        facts = {name: repr(value) for name, value in options if not name.endswith((".path", ".base", ".vae"))} | facts
-        manifest = run.manifest
+        facts = {
+            name: repr(value) for name, value in options if not name.endswith((*PLACES, ".base", ".parts", ".vae"))
+        } | facts
         facts["model"] = f"files {model.fingerprint()[:12]}"
-        for name, pictures in (("data", manifest.pictures), ("prior.path", manifest.class_pictures)):
-            contents = repr([(picture.sha256, picture.caption) for picture in pictures]).encode()
-            facts[name] = f"{len(pictures)} pictures and captions {hashlib.sha256(contents).hexdigest()[:12]}"
+        for name, contents in run.manifest.contents().items():
+            facts[name] = f"{len(contents)} file(s) {hashlib.sha256(repr(contents).encode()).hexdigest()[:12]}"
 
     first = peers.share(facts)
     machine = peers.topology.machine
-    reached = peers.share(latest_step(run))
-    # Another machine's run is a folder within its --output.
-    if machine and (own := latest_step(Run(run.path.parent))) > reached:
-        cause = f"machine {machine} holds this run up to step {own}, and machine 0 only up to {reached}"
-        raise Refusal.of("--machine-rank", f"{cause}; give 0 to the machine that holds the checkpoints")
+    _check_machine_order(context)
     refuse_if_any(
         Problem(name, f"differs: {first.get(name)} on machine 0, {value} on machine {machine}; make them the same")
         for name, value in facts.items()
         if first.get(name) != value
     )
     peers.barrier()
+
+
+def _check_machine_order(context: Context) -> None:
+    machine, reached = context.peers.topology.machine, context.peers.share(latest_step(context.run))
+    # Another machine's run is a folder within its --output.
+    if machine and (own := latest_step(Run(context.run.path.parent))) > reached:
+        cause = f"machine {machine} holds this run up to step {own}, and machine 0 only up to {reached}"
+        raise Refusal.of("--machine-rank", f"{cause}; give 0 to the machine that holds the checkpoints")

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tinct_core.engine.cache import TextCache
 from tinct_core.engine.context import Context
+from tinct_core.engine.families import clip
 from tinct_core.engine.hardware import release_memory
 from tinct_core.engine.outcome import StartAgain
 from tinct_core.engine.sampling import decode, denoise
 from tinct_core.engine.trainee import Trainee
-from tinct_core.files import atomic_file
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +57,17 @@ class Previews:
         job, family, device = self.context.run.job, self.trainee.family, self.context.device
         with device.autocast():
             text = self.text.get([prompt, ""]) if self.text else family.encode_text([prompt, ""])
-        size, samples = job.train.resolution, job.samples
+        size, samples = job.side, job.samples
         return denoise(
-            family, text, device, size, steps=samples.steps, guidance=samples.guidance, seed=job.seed + index
+            family,
+            clip.unpadded(text),
+            device,
+            size,
+            steps=samples.steps,
+            guidance=samples.guidance,
+            seed=job.seed + index,
         )
 
     def _save(self, step: int, drawn: list[Tensor]) -> None:
         for index, latents in enumerate(drawn if self.context.peers.is_first else ()):
-            with atomic_file(self.context.run.samples / f"step-{step:06d}-{index:02d}.png") as file:
-                decode(self.trainee.family, latents).save(file, "PNG")
+            self.context.reporter.preview(step, index, decode(self.trainee.family, latents))

@@ -10,6 +10,7 @@ from tinct_core.data.buckets import Size
 from tinct_core.data.scan import Picture
 from tinct_core.engine.cache import TextCache, entry
 from tinct_core.engine.context import Context
+from tinct_core.engine.families import clip
 from tinct_core.engine.hardware import release_memory
 from tinct_core.engine.sampling import decode, denoise
 from tinct_core.files import atomic_file, sha256
@@ -23,7 +24,7 @@ def class_pictures(context: Context, text: TextCache) -> list[Picture]:
     """The first machine's ranks draw those that are missing, and the other machines get copies."""
     run, peers = context.run, context.peers
     prior, count = run.job.prior, run.manifest.class_pictures_to_draw(run.job)
-    if not (prior and count):
+    if not (prior and prior.prompt and count):
         return run.manifest.class_pictures
 
     if not peers.share(run.record_file(Drawn).exists()):
@@ -42,12 +43,12 @@ def class_pictures(context: Context, text: TextCache) -> list[Picture]:
 
 
 def _draw_into_cache(context: Context, text: TextCache, prompt: str, count: int) -> list[Path]:
-    model, device, side = context.model, context.device, context.run.job.train.resolution
+    model, device, side = context.model, context.device, context.run.job.side
     family_entry = model.base.entry
     key = (text.key, model.fingerprint([family_entry.denoiser, "vae", "scheduler"]), prompt, side)
     paths = [entry(context.cache / "class", ".png", *key, seed) for seed in range(count)]
     if missing := [seed for seed in context.peers.own_share(range(count)) if not paths[seed].exists()]:
-        encoded, guidance = text.get([prompt, ""]), family_entry.guidance
+        encoded, guidance = clip.unpadded(text.get([prompt, ""])), family_entry.guidance
         family = model.load({family_entry.denoiser: device.dtype, "vae": torch.float32})
         if context.run.job.hardware.shards_weights:  # Then the whole denoiser may not fit the device.
             apply_group_offloading(family.part(family_entry.denoiser), device.place, offload_type="leaf_level")
@@ -63,7 +64,7 @@ def _draw_into_cache(context: Context, text: TextCache, prompt: str, count: int)
 
 
 def _keep(context: Context, prompt: str, seed: int, path: Path) -> Picture:
-    size, file = Size(*[context.run.job.train.resolution] * 2), f"generated class picture {seed}"
+    size, file = Size(*[context.run.job.side] * 2), f"generated class picture {seed}"
     picture = Picture(file=file, sha256=sha256(path), caption=prompt, original=size, bucket=size)
     with atomic_file(context.run.picture_file(picture)) as copy:
         shutil.copyfile(path, copy)

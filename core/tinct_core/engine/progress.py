@@ -4,13 +4,15 @@ import json
 import logging
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, TypeVar
 
+from PIL import Image
 from pydantic import BaseModel
 from tqdm import tqdm
 
-from tinct_core.files import write_text
+from tinct_core.engine.trackers import Trackers
+from tinct_core.files import atomic_file, write_text
 from tinct_core.runs import Progress, Report, Run
 
 log = logging.getLogger(__name__)
@@ -37,16 +39,22 @@ class Reporter:
         self._progress = Progress()
         self._meter: _Meter | None = None
         self._written = 0.0
+        self._trackers = Trackers()
 
     def _write(self, record: BaseModel) -> None:
         if not self._silent:
             self._run.write(record)
 
     def begin(self) -> None:
-        self.report(verified=False, verification=None, error=None)
+        self.report(verified=False, verification=None, pushed_to=None, error=None)
 
     def report(self, **fields: Any) -> None:
         self._write(self._run.read(Report).model_copy(update=fields))
+
+    def preview(self, step: int, index: int, picture: Image.Image) -> None:
+        with atomic_file(self._run.samples / f"step-{step:06d}-{index:02d}.png") as file:
+            picture.save(file, "PNG")
+        self._trackers.picture(step, f"preview {index}", picture)
 
     def preview_failed(self, step: int) -> None:
         self.report(failed_previews=sorted({*self._run.read(Report).failed_previews, step}))
@@ -76,7 +84,8 @@ class Reporter:
         self.report(failed_previews=[step for step in self._run.read(Report).failed_previews if step < done])
         self._progress = Progress(stage="training", step=done)
         self._write(self._progress)
-        with _Meter("training", done, self._run.steps, self._silent) as self._meter:
+        tracking = nullcontext() if self._silent else self._trackers.following(self._run, done)
+        with tracking, _Meter("training", done, self._run.steps, self._silent) as self._meter:
             try:
                 yield
             finally:
@@ -89,6 +98,7 @@ class Reporter:
             return
         with self._run.metrics_file.open("a") as file:
             file.write(json.dumps(metrics._asdict()) + "\n")
+        self._trackers.numbers(metrics.step, {name: each for name, each in metrics._asdict().items() if name != "step"})
         self._progress.step = metrics.step
         self._publish(self._meter.advance(f"loss {metrics.loss:.4f}"))
 

@@ -6,7 +6,7 @@ from tinct_core.engine.batches import Batches
 from tinct_core.engine.cache import LatentCache, TextCache
 from tinct_core.engine.checkpoint import shared_checkpoint
 from tinct_core.engine.context import Context
-from tinct_core.engine.families.base import Family
+from tinct_core.engine.examples import Examples
 from tinct_core.engine.hardware import choose_device, release_memory
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.outcome import Retreat
@@ -40,28 +40,18 @@ def train_rank(run: Run, settings: Settings, peers: Peers, retreat: Retreat) -> 
     check_agreement(context)
 
     text, latents = TextCache(context), LatentCache(context)
-    extra = class_pictures(context, text)
-    pictures = [*run.manifest.pictures, *extra]
-    latents.fill(pictures)
+    examples = Examples(job, run.manifest.pictures, class_pictures(context, text))
+    latents.fill(examples.views(run.steps))
     cached_text = None if job.method.text_encoder else text
     if cached_text:
-        cached_text.fill([*(picture.caption for picture in pictures), *job.samples.prompts, ""])
+        cached_text.fill([*examples.captions(run.steps), *job.samples.prompts, ""])
 
     reporter.stage("loading")
     checkpoint = shared_checkpoint(run, peers)
     trainee = build_trainee(job, model, device, checkpoint)
     check_disk(context, trainee)
-    _name_cut_captions(run, trainee.family)
-    batches = Batches(job, run.manifest.pictures, extra, latents, cached_text, trainee.family.objective(job.train))
+    batches = Batches(examples, latents, cached_text, trainee.family.objective(job.train))
     strategy = wrap(trainee, job, peers, checkpoint)
     release_memory()  # The wrappers leave their first copies of the weights in reference cycles.
     updater = Updater(context, strategy, batches, checkpoint)
     train(context, updater, Previews(context, trainee, cached_text), checkpoint.step if checkpoint else 0)
-
-
-def _name_cut_captions(run: Run, family: Family) -> None:
-    for name in run.manifest.base.entry.tokenizers:
-        tokenizer = getattr(family.pipeline, name)
-        limit = tokenizer.model_max_length
-        if cut := [each.file for each in run.manifest.pictures if len(tokenizer(each.caption).input_ids) > limit]:
-            log.info("%s cuts %d captions at %d tokens, such as that of %s.", name, len(cut), limit, cut[0])

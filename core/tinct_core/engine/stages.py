@@ -14,6 +14,7 @@ from tinct_core.engine.parallel.peers import Peers
 from tinct_core.engine.progress import Reporter
 from tinct_core.engine.rank import train_rank
 from tinct_core.errors import Failure, Refusal, Stopped
+from tinct_core.publishing import check_repository, push
 from tinct_core.runs import Run
 from tinct_core.settings import Settings
 from tinct_core.topology import Topology
@@ -33,6 +34,8 @@ def execute(run: Run, settings: Settings, topology: Topology | None = None, *, c
         try:
             reporter.begin()
             shutil.rmtree(run.scratch, ignore_errors=True)
+            if run.job.output.push_to and topology.machine == 0:
+                check_repository(run.job.output)
             if run.job.hardware.chosen_strategy == "single":
                 train_rank(run, settings, Peers(), Retreat())
             else:
@@ -58,4 +61,8 @@ def _export(run: Run, reporter: Reporter) -> None:
         raise Failure("The last checkpoint is missing or damaged. Train the run again to make it anew.")
     model = ModelFiles.fetch(run.manifest.base, run.job.model)
     export(run, model, checkpoint, choose_device(run.job.hardware), reporter)
+    if run.job.output.push_to:
+        reporter.stage("pushing to the Hub")
+        reporter.report(pushed_to=(address := push(run)))
+        log.info("Pushed to %s", address)
     reporter.stage("done")

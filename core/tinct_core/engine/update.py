@@ -7,9 +7,10 @@ from collections.abc import Iterable
 
 import torch
 
-from tinct_core.engine.batches import Batches, Example, micro_batches
+from tinct_core.engine.batches import Batches, micro_batches
 from tinct_core.engine.checkpoint import Checkpoint, Counters, TrainingState
 from tinct_core.engine.context import Context
+from tinct_core.engine.examples import Example
 from tinct_core.engine.hardware import MemoryPlan, release_memory
 from tinct_core.engine.optimizers import rate_factor, watch_gradients
 from tinct_core.engine.outcome import StartAgain
@@ -37,7 +38,7 @@ class Updater:
 
     def update(self, step: int) -> Metrics:
         started, run = time.perf_counter(), self._context.run
-        examples = self._batches.examples(step)
+        examples = self._batches.examples.at(step)
         factor = rate_factor(run.job.train, step, run.steps)
         for _ in range(MAX_OVERFLOWS + 1):
             scale = self._counters.loss_scale if self._scaled else 1.0

@@ -7,8 +7,9 @@ from fastapi.responses import FileResponse, Response, StreamingResponse
 from zipstream import ZipStream
 
 from tinct_core.errors import NotFound
+from tinct_core.exports import export_checkpoint
 from tinct_core.runs import ARTIFACTS, Artifact
-from tinct_web.api.shared import TheRun
+from tinct_web.api.shared import TheQueue, TheRun
 
 router = APIRouter(prefix="/jobs", tags=["artifacts"])
 
@@ -30,6 +31,12 @@ def download_artifact(path: str, run: TheRun) -> FileResponse:
     if file.suffix == ".png":
         return FileResponse(file, headers=NO_SNIFFING)
     return FileResponse(file, media_type="application/octet-stream", filename=file.name, headers=NO_SNIFFING)
+
+
+@router.post("/{id}/checkpoints/{step}/export")
+def export_step(step: int, run: TheRun, queue: TheQueue) -> list[Artifact]:
+    """Turns a kept checkpoint into a verified model, and answers with its files. That can take minutes."""
+    return export_checkpoint(run, step, queue.settings)
 
 
 @router.get("/{id}/output.zip", response_class=Response)

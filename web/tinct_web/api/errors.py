@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
-from tinct_core.errors import Conflict, NotFound, Problem, Refusal
+from tinct_core.errors import Conflict, Failure, NotFound, Problem, Refusal
 from tinct_core.job import Job
 from tinct_core.options import explain
 
@@ -58,3 +58,7 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(Conflict)
     def conflict(request: Request, error: Conflict) -> JSONResponse:
         return JSONResponse({"detail": str(error)}, HTTPStatus.CONFLICT)
+
+    @app.exception_handler(Failure)
+    def failure(request: Request, error: Failure) -> JSONResponse:
+        return JSONResponse({"detail": str(error)}, HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -41,6 +41,11 @@ def downloads(run: SubmittedRun, job: JobView) -> str:
     return f"<h4>Download</h4>{verdict}<ul>{''.join(reversed(links))}</ul>"
 
 
+def exports(files: list[Artifact], run: SubmittedRun) -> str:
+    links = [_link(_url(run, file), file.path.removeprefix("exports/"), file.size) for file in reversed(files)]
+    return f"<p>✓ Verified with the stock diffusers loader.</p><ul>{''.join(links)}</ul>"
+
+
 def previews(run: SubmittedRun) -> str:
     figures = [
         f'<figure><a href="{_url(run, file)}" target="_blank"><img src="{_url(run, file)}" alt="Preview"></a>'

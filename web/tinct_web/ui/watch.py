@@ -7,7 +7,8 @@ from typing import Any
 import gradio as gr
 import pandas
 
-from tinct_core.errors import Conflict, NotFound
+from tinct_core.errors import Conflict, Failure, NotFound
+from tinct_core.exports import export_checkpoint
 from tinct_core.jobs import ENDED, SubmittedRun
 from tinct_core.queue import JobQueue
 from tinct_core.tail import last_lines
@@ -28,21 +29,28 @@ class JobPanel:
         self._status = gr.HTML(elem_id="status")
         self._cancel = gr.Button("Cancel job", variant="stop", size="sm", visible=False)
         self._downloads = gr.HTML(elem_id="downloads")
+        with gr.Row(equal_height=True):
+            self._checkpoint = gr.Dropdown(label="Checkpoint", visible=False, allow_custom_value=True, scale=2)
+            self._export = gr.Button("Make a model file", visible=False)
+        self._exported = gr.HTML(elem_id="exported")
         self._previews = gr.HTML(elem_id="previews")
         self._loss = gr.LinePlot(x="step", y="loss", label="Loss", height=240, visible=False, elem_id="loss")
         self._log = gr.Textbox(label="Log", lines=8, max_lines=8, interactive=False, visible=False, elem_id="log")
         self._shown = gr.State({})
+        self._optional = [self._cancel, self._checkpoint, self._export, self._log, self._loss]
 
     def follow(self, page: gr.Blocks, started: gr.State) -> None:
         page.load(self._on_load, outputs=self._picker, **QUIET)
         started.change(self._choices, started, self._picker, **QUIET)
         self._cancel.click(self._on_cancel, self._picker, **QUIET)
+        self._export.click(self._on_export, [self._picker, self._checkpoint], self._exported, api_visibility="private")
+        self._picker.change(lambda: "", outputs=self._exported, **QUIET)
         self._picker.change(None, self._picker, js="id => { if (id) history.replaceState(null, '', '?job=' + id) }")
         gr.on(
             [gr.Timer(REFRESH_SECONDS).tick, self._picker.change, page.load],
             self._refresh,
             [self._picker, self._shown],
-            [self._status, self._cancel, self._downloads, self._previews, self._loss, self._log, self._shown],
+            [self._status, self._downloads, self._previews, self._shown, *self._optional],
             concurrency_limit=None,
             **QUIET,
         )
@@ -59,15 +67,27 @@ class JobPanel:
         with suppress(Conflict, NotFound):  # It ended first, and the next refresh shows how.
             self._queue.cancel(id)
 
+    def _on_export(self, id: str, step: str | None) -> str:
+        if not (step and step.isdecimal()):
+            return markup.error("Choose a checkpoint from the list.")
+        try:
+            run = self._queue.jobs.get(id)
+            return markup.exports(export_checkpoint(run, int(step), self._queue.settings), run)
+        except (NotFound, Failure) as error:
+            return markup.error(str(error))
+
     def _refresh(self, id: str | None, shown: dict[int, Any]) -> dict[Any, Any]:
         """Sends only what changed, so that previews do not flicker and the log keeps its scroll position."""
         try:
             run = self._queue.jobs.get(id or "")
             job, log = run.view(), last_lines(run.log_file, LOG_LINES)
+            kept = [(f"Step {step}", str(step)) for step in reversed(run.checkpoint_folders())]
             now: dict[Any, Any] = {
                 self._status: markup.status(job),
                 self._cancel: gr.update(visible=job.status not in ENDED),
                 self._downloads: markup.downloads(run, job),
+                self._checkpoint: gr.update(choices=kept, value=kept[0][1] if kept else None, visible=bool(kept)),
+                self._export: gr.update(visible=bool(kept)),
                 self._previews: markup.previews(run),
                 self._log: gr.update(value=log, visible=bool(log)),
                 self._loss: gr.update(visible=job.step > 0, key=(run.id, job.step)),
@@ -76,7 +96,7 @@ class JobPanel:
             now = {
                 self._status: markup.error("There is no such job.") if id else NO_JOB,
                 **dict.fromkeys([self._downloads, self._previews], ""),
-                **{part: gr.update(visible=False) for part in (self._cancel, self._log, self._loss)},
+                **{part: gr.update(visible=False) for part in self._optional},
             }
 
         seen = {part._id: hash(repr(update)) for part, update in now.items()}

@@ -1,6 +1,7 @@
-"""From the last checkpoint to the files that users download."""
+"""From a checkpoint to the files that users download."""
 
 import logging
+from pathlib import Path
 
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.adapter import AdapterFile
@@ -8,13 +9,14 @@ from tinct_core.engine.export.card import model_card
 from tinct_core.engine.export.folder import full_formats
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.export.verification import verify
-from tinct_core.engine.hardware import Device, release_memory
+from tinct_core.engine.hardware import HOST, Device, release_memory
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.methods import trains_base
+from tinct_core.engine.preflight import require_same_base
 from tinct_core.engine.progress import Reporter
 from tinct_core.errors import Failure
 from tinct_core.files import atomic_folder
-from tinct_core.runs import Run
+from tinct_core.runs import Run, Verification
 
 log = logging.getLogger(__name__)
 
@@ -26,17 +28,38 @@ def formats_for(run: Run, model: ModelFiles, device: Device) -> list[Format]:
 def export(run: Run, model: ModelFiles, checkpoint: Checkpoint, device: Device, reporter: Reporter) -> None:
     """Writes `output/` and verifies it. A file that fails stays there, and its card says so."""
     formats = formats_for(run, model, device)
-    names = " and ".join(f"output/{each.name}" for each in formats)
     with atomic_folder(run.output, run.scratch) as folder:
-        reporter.stage("exporting")
-        for each in formats:
-            each.write(checkpoint, folder / each.name)
-            release_memory()
-        reporter.stage("verifying")
-        verification = verify(formats, checkpoint, folder)
-        (folder / "README.md").write_text(model_card(run, formats[0].name, verification), encoding="utf-8")
-
+        verification = _write(formats, checkpoint, folder, reporter)
     reporter.report(verified=not verification.problems, verification=verification)
+    _conclude(formats, verification, run.output.name)
+
+
+def export_kept(run: Run, checkpoint: Checkpoint) -> None:
+    """The same for any checkpoint, into `exports/`. It leaves the run's report and progress alone."""
+    if not checkpoint.is_whole():
+        raise Failure(f"The checkpoint of step {checkpoint.step} is damaged; choose another.")
+    model = ModelFiles.fetch(run.manifest.base, run.job.model)
+    require_same_base(run, model)
+    formats = formats_for(run, model, HOST)
+    with atomic_folder(run.exports / checkpoint.path.name, run.exports) as folder:
+        verification = _write(formats, checkpoint, folder, Reporter(run, silent=True))
+    _conclude(formats, verification, f"{run.exports.name}/{checkpoint.path.name}")
+
+
+def _write(formats: list[Format], checkpoint: Checkpoint, folder: Path, reporter: Reporter) -> Verification:
+    reporter.stage("exporting")
+    for each in formats:
+        each.write(checkpoint, folder / each.name)
+        release_memory()
+    reporter.stage("verifying")
+    verification = verify(formats, checkpoint, folder)
+    card = model_card(formats[0].run, checkpoint.step, formats[0].name, verification)
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    return verification
+
+
+def _conclude(formats: list[Format], verification: Verification, folder: str) -> None:
+    names = " and ".join(f"{folder}/{each.name}" for each in formats)
     if verification.problems:
         raise Failure(f"{names} was saved but failed verification: {'; '.join(verification.problems)}.")
     log.info("Verified %s with the stock diffusers loader.", names)

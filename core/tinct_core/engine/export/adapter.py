@@ -25,7 +25,7 @@ class AdapterFile(Format):
         as_stored = {part: self.model.stored_dtype(part) for part in self.predicting_parts(self.dtype)}
         trainee = assemble(self.run.job, self.model, as_stored, self.device)
         trainee.use_weights(checkpoint.weights())
-        path.write_bytes(_serialise(self._tensors(trainee), adapter_metadata(self.run)))
+        path.write_bytes(_serialise(self._tensors(trainee), adapter_metadata(self.run, checkpoint.step)))
 
     def _tensors(self, trainee: Trainee) -> dict[str, Tensor]:
         tensors = {}

@@ -9,7 +9,7 @@ from tinct_core.engine.methods import trains_base
 from tinct_core.runs import Run, Verification
 
 
-def model_card(run: Run, exported_name: str, verification: Verification) -> str:
+def model_card(run: Run, step: int, exported_name: str, verification: Verification) -> str:
     job, base = run.job, run.manifest.base
     full = trains_base(job)
     header = ModelCardData(
@@ -25,9 +25,10 @@ def model_card(run: Run, exported_name: str, verification: Verification) -> str:
         "Text encoders": "trained" if job.method.text_encoder else "frozen",
         "Clip skip": job.model.clip_skip > 1 and job.model.clip_skip,
         "Prediction": base.prediction,
-        "Pictures": f"{len(run.manifest.pictures)} at {job.train.resolution} px",
+        "Pictures": f"{len({each.sha256 for each in run.manifest.pictures})} at {job.train.resolution} px",
+        "Trigger words": ", ".join(dict.fromkeys(each.trigger for each in job.data if each.trigger)),
         "Class prompt": job.prior and job.prior.prompt,
-        "Length": f"{run.steps} steps of {job.train.batch_size} pictures",
+        "Length": f"{step} steps of {job.train.batch_size} pictures",
         "Optimizer": f"{job.train.optimizer} at {job.train.learning_rate:g}, {job.train.schedule}",
     }
     sections = [
@@ -58,11 +59,11 @@ def _verdict(verification: Verification) -> str:
 def _usage(run: Run, exported_name: str) -> str:
     job, base = run.job, run.manifest.base
     if trains_base(job):
-        loading = [f"pipeline = DiffusionPipeline.from_pretrained({exported_name!r})"]
+        loading = [f"pipeline = DiffusionPipeline.from_pretrained({job.output.push_to or exported_name!r})"]
     else:
         loading = [
             f"pipeline = DiffusionPipeline.from_pretrained({base.source.label!r})",
-            f"pipeline.load_lora_weights('.', weight_name={exported_name!r})",
+            f"pipeline.load_lora_weights({job.output.push_to or '.'!r}, weight_name={exported_name!r})",
         ]
     prompt = (job.samples.prompts or [run.manifest.pictures[0].caption])[0]
     drawing = f"pipeline({prompt!r}, guidance_scale={job.samples.guidance:g}).images[0].save('sample.png')"

@@ -8,7 +8,7 @@ from tinct_core.runs import Run
 TAGS_KEPT = 1000
 
 
-def adapter_metadata(run: Run) -> dict[str, str]:
+def adapter_metadata(run: Run, step: int) -> dict[str, str]:
     job, base = run.job, run.manifest.base
     velocity = base.prediction == "v_prediction"
     tags = Counter(tag.strip() for each in run.manifest.pictures for tag in each.caption.split(",") if tag.strip())
@@ -18,7 +18,7 @@ def adapter_metadata(run: Run) -> dict[str, str]:
         "modelspec.architecture": f"{base.entry.modelspec[velocity]}/lora",
         "modelspec.implementation": "https://github.com/Stability-AI/generative-models",
         "modelspec.title": job.name,
-        "modelspec.resolution": f"{job.train.resolution}x{job.train.resolution}",
+        "modelspec.resolution": f"{job.side}x{job.side}",
         "modelspec.prediction_type": "v" if velocity else "epsilon",
         "ss_base_model_version": base.entry.kohya_version[velocity],
         "ss_v2": base.entry.kohya_version[velocity].startswith("sd_v2"),
@@ -28,8 +28,8 @@ def adapter_metadata(run: Run) -> dict[str, str]:
         "ss_network_dim": job.method.rank,
         "ss_network_alpha": job.method.alpha,
         "ss_clip_skip": job.model.clip_skip,
-        "ss_resolution": (job.train.resolution, job.train.resolution),
-        "ss_steps": run.steps,
+        "ss_resolution": (job.side, job.side),
+        "ss_steps": step,
         "ss_learning_rate": job.train.learning_rate,
         "ss_seed": job.seed,
         "ss_num_train_images": run.manifest.epoch_size,

@@ -26,11 +26,12 @@ class StableDiffusion(Family):
 
     def encode_text(self, captions: Sequence[str]) -> Conditioning:
         encoder = self.pipeline.text_encoder
-        hidden = clip.run_clip(self.pipeline.tokenizer, encoder, captions).hidden_states[-self.options.clip_skip]
-        return {"prompt_embeds": encoder.final_layer_norm(hidden)}
+        chunks = clip.Chunks([self.pipeline.tokenizer], captions, self.options.caption_tokens)
+        return chunks.joined(encoder.final_layer_norm(chunks.run(0, encoder).hidden_states[-self.options.clip_skip]))
 
     def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
-        prediction: Tensor = self.pipeline.unet(latents, timesteps, text["prompt_embeds"]).sample
+        unet, mask = self.pipeline.unet, clip.attention_mask(text)
+        prediction: Tensor = unet(latents, timesteps, text["prompt_embeds"], encoder_attention_mask=mask).sample
         return prediction
 
     def unused_layers(self) -> list[str]:

@@ -24,12 +24,14 @@ class StableDiffusionXL(Family):
 
     def encode_text(self, captions: Sequence[str]) -> Conditioning:
         pipeline = self.pipeline
-        first = clip.run_clip(pipeline.tokenizer, pipeline.text_encoder, captions)
-        second = clip.run_clip(pipeline.tokenizer_2, pipeline.text_encoder_2, captions)
+        chunks = clip.Chunks([pipeline.tokenizer, pipeline.tokenizer_2], captions, self.options.caption_tokens)
+        first, second = chunks.run(0, pipeline.text_encoder), chunks.run(1, pipeline.text_encoder_2)
         hidden = torch.cat([first.hidden_states[-2], second.hidden_states[-2]], dim=-1)
         zeroed = pipeline.config.force_zeros_for_empty_prompt
         kept = torch.tensor([[bool(caption) or not zeroed] for caption in captions], device=hidden.device)
-        return {"prompt_embeds": hidden * kept[..., None], "pooled_prompt_embeds": second.text_embeds * kept}
+        text = chunks.joined(hidden)
+        text["prompt_embeds"] = text["prompt_embeds"] * kept[..., None]
+        return text | {"pooled_prompt_embeds": chunks.first(second.text_embeds) * kept}
 
     def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
         sizes = [[*reversed(crop.original), crop.top, crop.left, *reversed(crop.bucket)] for crop in crops]
@@ -38,7 +40,13 @@ class StableDiffusionXL(Family):
             "time_ids": torch.tensor(sizes, dtype=torch.float32, device=latents.device),  # bf16 would round them.
         }
         unet = self.pipeline.unet
-        prediction: Tensor = unet(latents, timesteps, text["prompt_embeds"], added_cond_kwargs=added).sample
+        prediction: Tensor = unet(
+            latents,
+            timesteps,
+            text["prompt_embeds"],
+            added_cond_kwargs=added,
+            encoder_attention_mask=clip.attention_mask(text),
+        ).sample
         return prediction
 
     def unused_layers(self) -> list[str]:

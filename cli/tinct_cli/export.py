@@ -1,0 +1,19 @@
+"""`tinct export`."""
+
+from pathlib import Path
+
+from tinct_core.errors import NotFound, Refusal
+from tinct_core.exports import export_checkpoint
+from tinct_core.runs import Run
+from tinct_core.settings import Settings
+
+
+def export_step(settings: Settings, folder: Path, step: int | None) -> None:
+    run = Run(folder.absolute())
+    if not (kept := run.checkpoint_folders()):
+        raise Refusal.of("RUN", f"{folder} holds no checkpoint; give the folder that was `tinct train`'s --output")
+    try:
+        files = export_checkpoint(run, max(kept) if step is None else step, settings)
+    except NotFound as error:
+        raise Refusal.of("--step", str(error)) from None
+    print(*dict.fromkeys(folder.joinpath(*Path(file.path).parts[:3]) for file in files), sep="\n")

@@ -1,0 +1,40 @@
+"""A local data source as one zip that means the same on a server."""
+
+import json
+import zipfile
+from collections.abc import Iterator
+from typing import IO
+
+from tinct_core.data import kohya
+from tinct_core.data.captions import Captions, read_captions
+from tinct_core.data.listing import MASK_LABEL, TABLES, Listing
+from tinct_core.data.review import NOT_UNICODE
+from tinct_core.errors import Refusal, refuse_if_any
+from tinct_core.job import Data
+
+PACKED = dict.fromkeys(["image_column", "caption_column", "mask_path"])
+"""The options that packing has applied, and that the job must lose."""
+
+
+def pack(field: str, source: Data, listing: Listing, archive: IO[bytes]) -> Iterator[str]:
+    """Yields what the server cannot know and the user should."""
+    captions = read_captions(field, listing, source.caption_column) if source.own_captions else Captions()
+    refuse_if_any(captions.problems)
+    yield from (f"Skipped {listing.name(path)}: {why}" for path, why in (listing.skipped | captions.unused).items())
+    yield from (f"{listing.name(path)} {NOT_UNICODE.format(name)}" for path, name in captions.guessed.items())
+
+    top = f"{listing.root.name}/" if kohya.concept_named(listing.root.name) else ""
+    names = {path: top + listing.name(path) for path in listing.pictures}
+    files = [
+        *names.items(),
+        *((mask, f"{names[path]}{MASK_LABEL}{mask.suffix}") for path, mask in listing.masks.items()),
+    ]
+    rows = [{"file_name": name, "text": captions.by_picture.get(path)} for path, name in names.items()]
+    with zipfile.ZipFile(archive, "w", strict_timestamps=False) as zipped:
+        if captions.by_picture:
+            zipped.writestr(TABLES[0], "".join(json.dumps(row) + "\n" for row in rows))
+        for path, name in files:
+            try:
+                zipped.write(path, name)
+            except OSError as error:
+                raise Refusal.of(field, f"{listing.name(path)} cannot be read: {error.strerror}") from None

@@ -1,0 +1,123 @@
+"""From the place that a job names to a listing of its files, within what that job may read."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tinct_core.data.archive import unpack
+from tinct_core.data.listing import Listing, list_folder
+from tinct_core.datasets import Datasets
+from tinct_core.errors import NotFound, Refusal
+from tinct_core.files import atomic_folder, locked, sha256
+from tinct_core.job import DATASET_PREFIX, HUB_ID, Data
+from tinct_core.settings import Settings
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a job may read: anything for a job run by its author, little for one sent to a server."""
+
+    settings: Settings
+    submitted: bool
+
+    def check_model(self, field: str, location: str | None) -> None:
+        if location and Path(location).is_absolute():
+            self._check(field, [Path(location)], [self.settings.home / "models", self.settings.home / "runs"])
+
+    def list_source(self, table: str, source: Data, *, class_pictures: bool = False) -> Listing:
+        """`table` is the source's name in the job."""
+        if source.subset and not HUB_ID.fullmatch(source.path):
+            raise Refusal.of(f"{table}.subset", "applies only to a Hub data set; remove it")
+        listing = self._list(f"{table}.path", source, class_pictures)
+        if source.image_column and listing.root.parent.name != "parquet":
+            raise Refusal.of(f"{table}.image_column", "applies only to parquet files; remove it")
+        if source.mask_path:
+            if source.mask != "files":
+                raise Refusal.of(f"{table}.mask_path", f"is not read where mask is {source.mask!r}; remove one")
+            listing.take_masks_from(self._list(f"{table}.mask_path", Data(path=source.mask_path)))
+        return listing
+
+    def _list(self, field: str, source: Data, class_pictures: bool = False) -> Listing:
+        location, path = source.path, Path(source.path)
+        listed = partial(list_folder, field, class_pictures=class_pictures)
+        if location.startswith(DATASET_PREFIX):
+            try:
+                return listed(Datasets(self.settings).files(location.removeprefix(DATASET_PREFIX)))
+            except NotFound as error:
+                raise Refusal.of(field, f"{error}; upload it first") from None
+        if HUB_ID.fullmatch(location):
+            return listed(self._from_hub(field, source))
+        if not path.is_absolute():
+            raise Refusal.of(field, f"{location} is not dataset:ID, a Hub id or an absolute path on the server")
+
+        self._check(field, [path])
+        if path.is_file() and path.suffix.lower() == ".zip":
+            return listed(self._made("archives", _hashes(field, [path]), partial(unpack, field, path)))
+        if path.is_file() and path.suffix.lower() == ".parquet":
+            return listed(self._from_parquet(field, source, [path]))
+        if not path.is_dir():
+            raise Refusal.of(field, f"{location} is not a folder, a .zip or a .parquet file; check the path")
+        listing = listed(path)
+        tables = sorted(file for file in listing.skipped if file.suffix == ".parquet" and not file.name.startswith("."))
+        if tables and not listing.pictures:
+            from tinct_core.data.hub_sets import is_of_another_split
+
+            train = [file for file in tables if not is_of_another_split(listing.name(file))] or tables
+            self._check(field, train)
+            others = {file: "of another split than train" for file in tables if file not in train}
+            listing = listed(self._from_parquet(field, source, train))
+            listing.skipped |= others
+        else:
+            self._check(field, listing.used_files)  # A link may lead out of an allowed folder.
+        return listing
+
+    def _check(self, field: str, paths: Iterable[Path], also: Iterable[Path] = ()) -> None:
+        roots = [*self.settings.allowed_paths, *also]
+        for path in paths if self.submitted else ():
+            target = path.resolve()
+            if not any(target.is_relative_to(root) for root in roots):
+                raise Refusal.of(field, f"{path} leads outside the server's TINCT_ALLOWED_PATHS; add its folder there")
+
+    def _from_parquet(self, field: str, source: Data, files: Sequence[Path], key: object = None) -> Path:
+        def write(folder: Path) -> None:
+            from tinct_core.data.parquet import write_out  # `datasets` takes a second to load.
+
+            write_out(field, files, source, folder)
+
+        return self._made("parquet", (key or _hashes(field, files), source.image_column, source.caption_column), write)
+
+    def _from_hub(self, field: str, source: Data) -> Path:
+        from tinct_core.data.hub_sets import fetch_split
+
+        snapshot, names = fetch_split(field, source.path, source.subset)
+        if names[0].endswith(".parquet"):
+            return self._from_parquet(field, source, [snapshot / name for name in names], (snapshot.name, names))
+
+        def link(folder: Path) -> None:
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                if name.lower().endswith(".zip"):
+                    unpack(field, snapshot / name, (folder / name).parent)
+                else:
+                    (folder / name).symlink_to(snapshot / name)
+
+        return self._made("hub", (str(snapshot), names), link)
+
+    def _made(self, kind: str, key: object, make: Callable[[Path], None]) -> Path:
+        """A folder in the cache, made once for what `key` stands for."""
+        folder = self.settings.folder("cache") / kind / hashlib.sha256(repr(key).encode()).hexdigest()
+        folder.parent.mkdir(exist_ok=True)
+        with locked(folder.with_suffix(".lock"), wait=True):
+            if not folder.exists():
+                with atomic_folder(folder, scratch=folder.parent) as partial:
+                    make(partial)
+        return folder
+
+
+def _hashes(field: str, files: Sequence[Path]) -> list[str]:
+    try:
+        return [sha256(file) for file in files]
+    except OSError as error:
+        raise Refusal.of(field, f"{error.filename} cannot be read: {error.strerror}") from None

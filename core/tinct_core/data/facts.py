@@ -1,0 +1,92 @@
+"""What reading a picture file shows. It is remembered, so that a second scan reads only what has changed."""
+
+import hashlib
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel, TypeAdapter
+
+from tinct_core.data.buckets import Size
+from tinct_core.data.pictures import BadPicture, glance
+from tinct_core.files import atomic_file, sha256
+
+VERSION = 1
+READERS = min(8, os.cpu_count() or 1)
+# A file can change again within one tick of its file system's clock, and then look unchanged.
+SETTLED_SECONDS = 2.0
+
+
+class Facts(BaseModel):
+    sha256: str
+    size: Size
+    look: str
+    """The same for most copies of a picture, also resized or saved anew."""
+    has_alpha: bool
+    is_black: bool
+    """Black or transparent all over, so that as a mask it hides everything."""
+    is_clear: bool
+
+
+_REMEMBERED = TypeAdapter(dict[str, Facts])
+
+
+def read_facts(files: Sequence[Path], root: Path, cache: Path) -> dict[Path, Facts | BadPicture]:
+    record = cache / "scans" / f"{hashlib.sha256(os.fsencode(root)).hexdigest()}-{VERSION}.json"
+    known: dict[str, Facts] = {}
+    with suppress(OSError, ValueError):
+        known = _REMEMBERED.validate_json(record.read_bytes())
+
+    states = {path: _state(path) for path in files}
+    new = [path for path, state in states.items() if state not in known]
+    with ThreadPoolExecutor(READERS) as pool:
+        read = dict(zip(new, pool.map(_read, new), strict=True))
+    found = {path: read.get(path) or known[state or ""] for path, state in states.items()}
+
+    if new:
+        kept = {state: facts for path, facts in found.items() if (state := states[path]) and isinstance(facts, Facts)}
+        with suppress(OSError), atomic_file(record) as partial:
+            partial.write_bytes(_REMEMBERED.dump_json(kept))
+    return found
+
+
+def _state(path: Path) -> str | None:
+    """Changes whenever the file does: no program can set a file's ctime back. None if it cannot be relied on."""
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    if time.time() - stat.st_ctime < SETTLED_SECONDS:
+        return None
+    name = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    return f"{name}:{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
+def _read(path: Path) -> Facts | BadPicture:
+    try:
+        size, small = glance(path)
+    except BadPicture as error:
+        return BadPicture(*error.args)  # Without the traceback, which would hold on to the pixels.
+    least, most = np.asarray(small.getchannel("A")).min(), np.asarray(small.getchannel("A")).max()
+    on_black = Image.alpha_composite(Image.new("RGBA", small.size, "black"), small).convert("RGB")
+    return Facts(
+        sha256=sha256(path),
+        size=size,
+        look=_look(on_black, size),
+        has_alpha=bool(least < 255),
+        is_black=on_black.getbbox() is None,
+        is_clear=bool(most == 0),
+    )
+
+
+def _look(small: Image.Image, size: Size) -> str:
+    """Which of each two neighbouring patches is the brighter, with the picture's rough shape and colour."""
+    patches = np.asarray(small.convert("F").resize((9, 8), Image.Resampling.BOX))
+    brighter = np.packbits(patches[:, 1:] > patches[:, :-1] + 1).tobytes().hex()
+    colour = np.asarray(small.resize((1, 1), Image.Resampling.BOX)).ravel() // 32
+    return f"{brighter}:{size.width / size.height:.1f}:{colour.tobytes().hex()}"

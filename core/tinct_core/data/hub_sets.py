@@ -1,0 +1,79 @@
+"""Which files of a Hub data set make up its training split, and fetching just those."""
+
+import glob
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from datasets.data_files import SPLIT_KEYWORDS, sanitize_patterns
+from huggingface_hub import DatasetCard
+
+from tinct_core import hub
+from tinct_core.data import archive, listing
+from tinct_core.data.pictures import SUFFIXES
+from tinct_core.errors import Refusal
+
+CARD = "README.md"
+WANTED = {*SUFFIXES, *listing.CAPTION_SUFFIXES}
+OTHER_SPLITS = {word for split, words in SPLIT_KEYWORDS.items() if split != "train" for word in words}
+
+
+def fetch_split(field: str, repository: str, subset: str | None) -> tuple[Path, list[str]]:
+    """The snapshot's folder and the files in it: parquet, or else pictures and captions, or else zips."""
+    folder = hub.snapshot(field, repository, [CARD, ".gitattributes"], kind="dataset")
+    sizes = hub.sizes(repository, folder, kind="dataset")
+    split = _train_split(field, folder / CARD, list(sizes), subset)
+
+    def with_suffix(*suffixes: str) -> list[str]:
+        return [name for name in split if PurePosixPath(name).suffix.lower() in suffixes]
+
+    tables = [name for name in sizes if PurePosixPath(name).name in listing.TABLES]
+    tables = [name for name in tables if any(PurePosixPath(name).parent in PurePosixPath(at).parents for at in split)]
+    loose = [*with_suffix(*WANTED), *tables] if with_suffix(*SUFFIXES) else []
+    files = with_suffix(".parquet") or loose or [*with_suffix(".zip"), *(tables if with_suffix(".zip") else [])]
+    if not files:
+        raise Refusal.of(field, f"{repository} has no parquet files, pictures or zips in its train split")
+    if len(files) > listing.MAX_FILES:
+        raise Refusal.of(field, f"{repository} holds more than {listing.MAX_FILES:,} files; choose a smaller subset")
+    if sum(sizes[name] for name in files) > archive.MAX_UNPACKED_BYTES:
+        raise archive.too_large(field, repository)
+    hub.snapshot(field, repository, _patterns(files, list(sizes)), folder.name, kind="dataset")
+    return folder, sorted(files)
+
+
+def _patterns(files: Sequence[str], among: Sequence[str]) -> list[str]:
+    """Few of them where that picks the same files, since the client tries every pattern on every file."""
+    wide = {f"{glob.escape(name[: name.rfind('/') + 1])}*{glob.escape(PurePosixPath(name).suffix)}" for name in files}
+    picked = {name for name in among if any(fnmatchcase(name, pattern) for pattern in wide)}
+    return sorted(wide) if picked == set(files) else [glob.escape(name) for name in files]
+
+
+def _train_split(field: str, card: Path, files: list[str], subset: str | None) -> list[str]:
+    try:
+        configs = DatasetCard.load(card).data.get("configs") if card.exists() else None
+        by_name: dict[str, Any] = {config["config_name"]: config for config in configs or []}
+        if subset and subset not in by_name:
+            raise Refusal.of(field, f"has no subset {subset!r}; it has {list(by_name) or 'none'}")
+        defaults = [name for name, config in by_name.items() if config.get("default") or name == "default"]
+        if len(by_name) > 1 and not (subset or defaults):
+            raise Refusal.of(field, f"has several subsets; set subset to one of {list(by_name)}")
+        config = by_name.get(subset or next(iter(defaults or by_name), ""), {})
+        prefix = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
+        if "data_files" not in config:
+            return [name for name in files if name.startswith(prefix) and not is_of_another_split(name)]
+        splits = sanitize_patterns(config["data_files"])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Refusal.of(field, f"has a {CARD} whose list of subsets cannot be read ({error})") from None
+    if "train" not in splits and len(splits) > 1:
+        raise Refusal.of(field, f"has no train split, only {list(splits)}; download one and give its folder")
+    patterns = [prefix + pattern.replace("**/", "*") for pattern in splits.get("train") or next(iter(splits.values()))]
+    return [name for name in files if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def is_of_another_split(name: str) -> bool:
+    """A picture's own name says nothing: test-tube.jpg is no test picture."""
+    path = PurePosixPath(name)
+    named = path.parent if path.suffix.lower() in WANTED else path
+    return not OTHER_SPLITS.isdisjoint(re.split(r"[-._ 0-9/]+", str(named).lower()))

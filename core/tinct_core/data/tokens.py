@@ -1,0 +1,40 @@
+"""Counting a caption's tokens as a text encoder would, without torch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+CLIP_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+
+
+@dataclass(frozen=True)
+class TokenLimit:
+    encoder: str
+    tokens: int
+    folder: Path
+    """Its tokenizer's."""
+
+    def count_long(self, captions: Iterable[str]) -> dict[str, int]:
+        """The length of each caption that is over the limit."""
+        # Hardly a token is shorter than a byte, so most data sets need no tokenizer at all.
+        if not (suspects := [caption for caption in set(captions) if 2 * len(caption.encode()) > self.tokens]):
+            return {}
+        encoded = _tokenizer(self.folder).encode_batch_fast(suspects, add_special_tokens=False)
+        return {caption: len(each) for caption, each in zip(suspects, encoded, strict=True) if len(each) > self.tokens}
+
+
+def _tokenizer(folder: Path) -> Tokenizer:
+    if (folder / "tokenizer.json").exists():
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+    # CLIP's, as the Stable Diffusion repositories hold it.
+    vocabulary = models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"), end_of_word_suffix="</w>")
+    tokenizer = Tokenizer(vocabulary)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+    words = pre_tokenizers.Split(Regex(CLIP_WORDS), "removed", invert=True)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False)])
+    return tokenizer

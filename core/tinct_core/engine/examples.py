@@ -1,0 +1,96 @@
+"""The examples of each step: which picture, which crop of it and which version of its caption."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tinct_core.data.buckets import Crop
+from tinct_core.data.captions import mentions
+from tinct_core.data.scan import Picture
+from tinct_core.engine.chance import generator
+from tinct_core.engine.order import Order
+from tinct_core.job import Data, Job
+
+
+@dataclass(frozen=True)
+class Example:
+    step: int
+    slot: int
+    picture: Picture
+    crop: Crop
+    caption: str
+    weight: float
+    """Its share of the step's loss."""
+
+
+class Examples:
+    def __init__(self, job: Job, pictures: Sequence[Picture], class_pictures: Sequence[Picture]) -> None:
+        self.job, self._pictures, self._class_pictures = job, pictures, class_pictures
+        self._order = Order(pictures, job.train.batch_size, job.seed)
+
+    def at(self, step: int) -> list[Example]:
+        size, prior = self.job.train.batch_size, self.job.prior
+        positions = range((step - 1) * size, step * size)
+        chosen = [(self._order.at(position), 1 / size) for position in positions]
+        if prior:
+            rotation = self._class_pictures
+            chosen += [(rotation[position % len(rotation)], prior.weight / size) for position in positions]
+        return [
+            Example(step, slot, picture, self._crop(picture, step, slot), self._caption(picture, step, slot), weight)
+            for slot, (picture, weight) in enumerate(chosen)
+        ]
+
+    def views(self, steps: int) -> Iterator[tuple[Picture, Crop]]:
+        """Those that a run of this length shows, or all that there are if those are fewer. Some come twice."""
+        every = [*self._pictures, *self._class_pictures]
+        if sum(len(picture.crops()) for picture in every) <= steps * self.job.examples_per_step:
+            return ((picture, crop) for picture in every for crop in picture.crops())
+        return ((example.picture, example.crop) for example in self._all(steps))
+
+    def captions(self, steps: int) -> Iterator[str]:
+        """As `views`. The empty caption may be left out."""
+        every = [*self._pictures, *self._class_pictures]
+        if sum(map(self._variants, every)) <= steps * self.job.examples_per_step:
+            return (self._variant(picture, number) for picture in every for number in range(self._variants(picture)))
+        return (example.caption for example in self._all(steps))
+
+    def _all(self, steps: int) -> Iterator[Example]:
+        return (example for step in range(1, steps + 1) for example in self.at(step))
+
+    def _crop(self, picture: Picture, step: int, slot: int) -> Crop:
+        crops = picture.crops()
+        return crops[-1 - int(generator(self.job.seed, "flip", step, slot).random() * len(crops))]
+
+    def _source(self, picture: Picture) -> Data | None:
+        return None if picture.source is None else self.job.data[picture.source]
+
+    def _caption(self, picture: Picture, step: int, slot: int) -> str:
+        source, chance = self._source(picture), generator(self.job.seed, "caption", step, slot)
+        if source and chance.random() < source.caption_dropout:
+            return ""
+        return self._variant(picture, int(chance.integers(self._variants(picture))))
+
+    def _variants(self, picture: Picture) -> int:
+        source = self._source(picture)
+        return self.job.train.caption_variants if source and source.varies_tags else 1
+
+    def _variant(self, picture: Picture, number: int) -> str:
+        source = self._source(picture)
+        if not (source and source.varies_tags):
+            return picture.caption
+        chance, tags = generator(self.job.seed, "tags", picture.sha256, number), _tags(picture.caption)
+        triggers = _tags(source.trigger or "")
+        free = [
+            place
+            for place, tag in enumerate(tags)
+            if place >= source.keep_tags and not any(mentions(tag, trigger) for trigger in triggers)
+        ]
+        order = chance.permutation(free) if source.shuffle_tags else free
+        moved = {
+            place: tags[other] * (chance.random() >= source.tag_dropout)
+            for place, other in zip(free, order, strict=True)
+        }
+        return ", ".join(filter(None, (moved.get(place, tag) for place, tag in enumerate(tags))))
+
+
+def _tags(caption: str) -> list[str]:
+    return [tag.strip() for tag in caption.split(",") if tag.strip()]

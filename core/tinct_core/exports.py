@@ -1,0 +1,50 @@
+"""A kept checkpoint as a usable file, made by a short-lived engine process."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from tinct_core.errors import Failure, NotFound
+from tinct_core.files import locked
+from tinct_core.processes import python_module, spawn, stop
+from tinct_core.runs import Artifact, Run
+from tinct_core.settings import Settings
+
+
+def export_checkpoint(run: Run, step: int, settings: Settings) -> list[Artifact]:
+    """Returns its files, under `exports/`. The run may be training meanwhile."""
+    # One at a time, since each loads a whole model into the host's memory.
+    with locked(settings.folder("cache") / ".exports.lock", wait=True):
+        held = run.exports / ".checkpoint"
+        shutil.rmtree(held, ignore_errors=True)
+        try:
+            checkpoint = _hold(run, step, held)
+            command = python_module("tinct_core.engine.export", run.path, checkpoint)
+            engine = spawn(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            try:
+                said = engine.communicate()[0].decode(errors="replace").strip()
+            finally:
+                stop(engine, grace=1)
+        finally:
+            shutil.rmtree(held, ignore_errors=True)
+    if engine.returncode:
+        raise Failure(said.rpartition("\n")[2] or f"The export ended with status {engine.returncode}.")
+    return run.artifacts((f"{run.exports.name}/{checkpoint.name}",))
+
+
+def _hold(run: Run, step: int, held: Path) -> Path:
+    """The checkpoint under a second name, since training may prune it at any moment."""
+    kept = run.checkpoint_folders()
+    if step not in kept:
+        raise NotFound(f"there is no checkpoint of step {step}; the run has {list(kept) or 'none'}")
+    try:
+        return Path(shutil.copytree(kept[step], held / kept[step].name, copy_function=_link))
+    except (FileNotFoundError, shutil.Error) as error:
+        raise Failure(f"The checkpoint of step {step} could not be held: {error}") from None
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        Path(target).hardlink_to(source)
+    except PermissionError:  # Some file systems have no hard links.
+        shutil.copyfile(source, target)

@@ -1,0 +1,44 @@
+"""`tinct import`."""
+
+import re
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from tinct_core.errors import Refusal
+from tinct_core.importers.convert import import_job
+from tinct_core.importers.redaction import redact
+from tinct_core.importers.sources import read_file
+from tinct_core.jobfile import MAX_FILE_BYTES
+
+SCRIPT = re.compile(r"\.py[\"']?(\s|$)")
+
+
+def import_settings(arguments: list[str]) -> None:
+    """`arguments` are files, with `-` for standard input, or a command as words or as one string, or both in turn."""
+    if "--" in arguments:
+        files, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+    elif any(SCRIPT.search(word) or word.startswith("--") for word in arguments):
+        files, command = [], arguments
+    else:
+        files, command = arguments, []
+    if not files and not command:
+        raise Refusal.of("import", "give a kohya_ss JSON or an sd-scripts TOML file, or `--` and a command line")
+
+    texts = {redact(name, []): _read(name) for name in files}
+    if command:
+        texts["the command"] = command[0] if len(command) == 1 else shlex.join(command)
+    imported = import_job(texts, (Path.cwd(), *(Path(name).parent for name in files)))
+    print(imported.toml(), end="")
+    for line in imported.warnings():
+        print(line, file=sys.stderr)
+
+
+def _read(name: str) -> str:
+    if name != "-":
+        return read_file(Path(name), redact(name, []))
+    with tempfile.NamedTemporaryFile() as copy:  # So that it is decoded as a file is.
+        copy.write(sys.stdin.buffer.read(MAX_FILE_BYTES + 1))
+        copy.flush()
+        return read_file(Path(copy.name), "standard input")

@@ -1,0 +1,1 @@
+"""Other trainers' settings as a job that means the same. `convert.import_job` is the way in."""

@@ -1,0 +1,37 @@
+"""Keeping tokens and keys out of everything that an import prints."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tinct_core.importers.ledger import Setting
+
+HIDDEN = "HIDDEN"
+SECRET_NAME = re.compile(r"(token|key|secret|passw(or)?d|credentials?|auth)$", re.IGNORECASE)
+SECRET_SHAPE = re.compile(
+    r"(?<![A-Za-z0-9])(hf_|api_org_|ghp_|wandb_v1_)[A-Za-z0-9]{20}\w*"
+    r"|(?<=://)[^\s/@]+(?=@)"
+    r"|(?<=[?&_-])(token|key|signature)=[^\s&\"']+",
+    re.IGNORECASE,
+)
+# Anything shorter is a placeholder or a trigger word, and hiding it everywhere would damage paths and prompts.
+SHORTEST_SECRET = 12
+
+
+def redact(value: Any, settings: Iterable[Setting]) -> Any:
+    """`value` without what looks like a token, or was given as one, in any of its strings."""
+    given = {str(each.value).strip() for each in settings if SECRET_NAME.search(each.name)}
+    secrets = sorted((each for each in given if len(each) >= SHORTEST_SECRET), key=len, reverse=True)
+
+    def clean(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: clean(each) for key, each in part.items()}
+        if isinstance(part, list):
+            return [clean(each) for each in part]
+        if not isinstance(part, str):
+            return part
+        for secret in secrets:
+            part = part.replace(secret, HIDDEN)
+        return SECRET_SHAPE.sub(HIDDEN, part)
+
+    return clean(value)

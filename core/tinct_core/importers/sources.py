@@ -1,0 +1,82 @@
+"""The texts of an import, and the files that they point to."""
+
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from tinct_core.errors import Refusal
+from tinct_core.files import read_text
+from tinct_core.jobfile import MAX_FILE_BYTES
+
+PICTURE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".avif", ".heic", ".tif", ".tiff"}
+KOHYA_FOLDER = re.compile(r"(\d{1,3})_.+")
+TOO_LARGE = "is larger than 1 MiB, so it is no settings file"
+
+
+def read_file(path: Path, name: str) -> str:
+    try:
+        if path.exists() and not path.is_file():
+            raise Refusal.of(name, "is not a file")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise Refusal.of(name, TOO_LARGE)
+        return read_text(path)
+    except OSError as error:
+        raise Refusal.of(name, f"cannot be read: {error.strerror}") from None
+    except (ValueError, LookupError):
+        raise Refusal.of(name, "is not text; save it as UTF-8") from None
+
+
+def parse(name: str, text: str, language: str) -> Any:
+    try:
+        return json.loads(text) if language == "JSON" else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = ". In a Windows path, write / for each \\" if re.search("escape|hex value", str(error), re.I) else ""
+        raise Refusal.of(name, f"is not valid {language}: {error}{hint}") from None
+
+
+class Sources:
+    """`folders` are where relative paths may start. Without any, the disk is never touched."""
+
+    def __init__(self, texts: Mapping[str, str], folders: tuple[Path, ...]) -> None:
+        for name, text in texts.items():
+            if len(text) > MAX_FILE_BYTES:
+                raise Refusal.of(name, TOO_LARGE)
+        self.unread = {name: _plain(text) for name, text in texts.items()}
+        self.folders = folders
+
+    def follow(self, location: str) -> str | None:
+        """The text of a file that a setting names: a given one of that name, else the one on disk."""
+        file_name = PurePosixPath(location).name
+        for name in self.unread:
+            if PurePosixPath(name).name == file_name:
+                return self.unread.pop(name)
+        # A config that came from another machine often lies beside the files that it names.
+        path = self._on_disk(location) or self._on_disk(file_name)
+        return _plain(read_file(path, location)) if path else None
+
+    def views(self, location: str, repeats: int | None) -> int | None:
+        """How many pictures one epoch takes from a folder, if it is here to be counted."""
+        if not (folder := self._on_disk(location)):
+            return None
+        total = 0
+        for path in folder.rglob("*"):
+            inner = path.relative_to(folder).parts
+            hidden = any(name.startswith(".") for name in inner)
+            if path.suffix.lower() in PICTURE_SUFFIXES and not hidden and not path.stem.endswith("-masklabel"):
+                named = [int(found[1]) for name in (folder.name, *inner[:-1]) if (found := KOHYA_FOLDER.match(name))]
+                total += repeats or (named[-1] if named else 1)
+        return total or None
+
+    def _on_disk(self, location: str) -> Path | None:
+        try:
+            paths = (folder / Path(location).expanduser() for folder in self.folders)
+            return next((path for path in paths if path.exists()), None)
+        except (OSError, RuntimeError, ValueError):  # Too long a name, or an unknown ~user.
+            return None
+
+
+def _plain(text: str) -> str:
+    return re.sub("\r\n?", "\n", text.removeprefix("\ufeff"))

@@ -30,7 +30,7 @@ def import_settings(arguments: list[str]) -> None:
     if command:
         texts["the command"] = command[0] if len(command) == 1 else shlex.join(command)
     imported = import_job(texts, (Path.cwd(), *(Path(name).parent for name in files)))
-    print(imported.toml(), end="")
+    sys.stdout.buffer.write(imported.toml().encode())  # TOML is UTF-8 in any locale.
     for line in imported.warnings():
         print(line, file=sys.stderr)
 

@@ -25,7 +25,7 @@ COMMAND = "python train_db.py --train_data_dir 'D:/my photos' --output_name 'Zo√
         'C:\\venv\\accelerate.EXE launch ".\\train_db.py" ^\r\n'
         ' --train_data_dir "%D%" ^\r\n --seed 7\r\npause',
         '$dir = "D:\\my photos"\npython train_db.py `\n --train_data_dir $dir `\n --seed 7',
-        "!python train_db.py\n  --train_data_d 'D:/my photos' # Bob's\n\n  --seed 1 --see ${SEED:-7}",
+        "```sh\n!python train_db.py\n  --train_data_d 'D:/my photos' # Bob's\n\n  --seed 1 --see ${SEED:-7}\n```",
         'MORE="--seed 7"; python train_db.py \\ --train_data_dir D:/my\\ photos \\ --xformers $MORE',
     ],
     ids=["sh", "cmd", "powershell", "lost-backslashes", "one-line"],

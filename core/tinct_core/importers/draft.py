@@ -81,7 +81,7 @@ class Draft:
         """The row for a method, optimizer or schedule. One that Tinct lacks is refused, with any others, later."""
         if name.lower() not in table:
             known = ", ".join(key for key in table if "." not in key)
-            message = f"Tinct lacks the {kind} {name}. Change the setting to one that can be imported: {known}"
+            message = f"Tinct lacks the {kind} {name}, so choose another. It imports: {known}"
             self.problems.append(Problem(setting.name if setting else kind, message))
         return table.get(name.lower())
 

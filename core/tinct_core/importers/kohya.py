@@ -116,7 +116,8 @@ def _carry_adapter(draft: Draft, scope: Scope) -> None:
     if name == "lycoris.kohya":
         name = (arguments.get("algo", text) or "lora").lower()
     name = METHOD_NAMES.get(name, name)
-    if name == "LoRA" and arguments.get("conv_dim", count):
+    convolution_rank = arguments.get("conv_dim", count)
+    if name == "LoRA" and convolution_rank:
         training.carry_method(draft, "LoCon", arguments, "conv_dim")
     elif name == "LoCon" and arguments.get("dora_wd", switch):
         training.carry_method(draft, "DoRA", arguments, "dora_wd")

@@ -17,7 +17,7 @@ class LoraType(NamedTuple):
 
 
 LORA_TYPES = {
-    **dict.fromkeys(("Standard", "Flux1"), LoraType("networks.lora", reads=())),
+    "Standard": LoraType("networks.lora", reads=()),
     "Kohya LoCon": LoraType("networks.lora"),
     "Kohya LoHa": LoraType("networks.loha"),
     "Kohya LoKr": LoraType("networks.lokr"),
@@ -122,7 +122,7 @@ def _add_typed_options(draft: Draft, scope: Scope, key: str, into: Scope, rules:
 
 def _read_lora_tab(scope: Scope) -> None:
     name = scope.get("LoRA_type", text) or "Standard"
-    kind = LORA_TYPES.get(name, LoraType(name))
+    kind = next((row for key, row in LORA_TYPES.items() if key.lower() == name.lower()), LoraType(name))
     if setting := scope.own.pop("LoRA_type", None):
         setting.value = kind.module
         scope.adopt("network_module", setting)

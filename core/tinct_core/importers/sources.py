@@ -13,6 +13,7 @@ from tinct_core.jobfile import MAX_FILE_BYTES
 
 PICTURE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".avif", ".heic", ".tif", ".tiff"}
 KOHYA_FOLDER = re.compile(r"(\d{1,3})_.+")
+MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 TOO_LARGE = "is larger than 1 MiB, so it is no settings file"
 
 
@@ -79,4 +80,4 @@ class Sources:
 
 
 def _plain(text: str) -> str:
-    return re.sub("\r\n?", "\n", text.removeprefix("\ufeff"))
+    return MARKDOWN_FENCE.sub("", re.sub("\r\n?", "\n", text.removeprefix("\ufeff")))

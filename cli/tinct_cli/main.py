@@ -112,6 +112,14 @@ def submit(
     submit_job(Settings.from_environment(), job_file, server, follow=follow)
 
 
+@app.command("import", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def import_(arguments: Annotated[list[str] | None, typer.Argument(metavar="FILE... | -- COMMAND...")] = None) -> None:
+    """Print the job file for a kohya config, or for a diffusers or sd-scripts command line."""
+    from tinct_cli.importing import import_settings
+
+    import_settings(arguments or [])
+
+
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     for package in ("tinct_cli", "tinct_worker"):

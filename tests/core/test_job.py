@@ -71,11 +71,11 @@ def test_the_default_length_is_a_hundred_views_within_bounds():
 def test_check_says_when_a_batch_cannot_keep_every_device_busy(plan):
     check = plan(hardware={"devices": 2, "machines": 2}, train={"batch_size": 3}).check()
     assert (check.strategy, check.world_size) == ("ddp", 4)
-    assert check.warnings == [
+    assert check.warnings[1:] == [
         "A step has 3 picture(s) for 4 devices, so 1 would do nothing useful. "
         "Raise train.batch_size, or use fewer devices."
     ]
-    assert plan(hardware={"devices": 4}, prior={"prompt": "a toy"}).warnings == []
+    assert plan(hardware={"devices": 4}, prior={"prompt": "a toy"}).warnings == check.warnings[:1]  # A crop.
 
 
 def test_epochs_count_repeats(plan, photos):

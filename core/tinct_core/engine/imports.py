@@ -1,5 +1,6 @@
-"""Keeping libraries from importing one another where that does harm."""
+"""Importing the libraries quickly, and keeping them from importing one another where that does harm."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,3 +17,14 @@ def hidden(package: str) -> Iterator[None]:
         yield
     finally:
         del sys.modules[package]
+
+
+@contextmanager
+def never_collected() -> Iterator[None]:
+    """What imports make lives on anyway. Walking through it takes a quarter of their time, and slows each later pass."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

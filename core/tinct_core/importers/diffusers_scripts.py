@@ -92,7 +92,7 @@ RULES: dict[str, Rule] = {
 
 def convert(draft: Draft, scope: Scope, script: Script, processes: int) -> None:
     # None of the scripts draws previews unasked, has buckets or reads long captions. All save fp32.
-    draft.options |= {"samples.prompts": [], "train.buckets": False, "train.caption_tokens": 75, "output.dtype": "fp32"}
+    draft.options |= {"samples.prompts": [], "train.buckets": False, "model.caption_tokens": 75, "output.dtype": "fp32"}
     draft.carry(scope, JOB)
     training.carry_resolution(draft, "train.resolution", scope)
     _carry_data(draft, scope, dreambooth="num_class_images" in script.defaults)

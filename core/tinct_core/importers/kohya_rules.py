@@ -69,7 +69,7 @@ JOB: dict[str, Rule] = {
     "v_parameterization": Carry("model.prediction", lambda value: "v_prediction" if switch(value) else None),
     "zero_terminal_snr": Carry("model.zero_terminal_snr", switch, off=(False,)),
     "clip_skip": Carry("model.clip_skip", count, off=(0, 1)),
-    "max_token_length": Carry("train.caption_tokens", lambda value: count(value) or 75),
+    "max_token_length": Carry("model.caption_tokens", lambda value: count(value) or 75),
     "min_snr_gamma": Carry("train.min_snr_gamma", number, off=(0,)),
     "save_last_n_epochs": Carry("train.keep_checkpoints", count, off=(0,)),
     "save_precision": Carry("output.dtype", choice(PRECISIONS)),

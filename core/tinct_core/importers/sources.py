@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from tinct_core.data.kohya import concept_of
+from tinct_core.data.listing import list_folder
 from tinct_core.errors import Refusal
 from tinct_core.files import read_text
 from tinct_core.jobfile import MAX_FILE_BYTES
 
-PICTURE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".avif", ".heic", ".tif", ".tiff"}
-KOHYA_FOLDER = re.compile(r"(\d{1,3})_.+")
 MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 TOO_LARGE = "is larger than 1 MiB, so it is no settings file"
 
@@ -62,14 +62,11 @@ class Sources:
         """How many pictures one epoch takes from a folder, if it is here to be counted."""
         if not (folder := self._on_disk(location)):
             return None
-        total = 0
-        for path in folder.rglob("*"):
-            inner = path.relative_to(folder).parts
-            hidden = any(name.startswith(".") for name in inner)
-            if path.suffix.lower() in PICTURE_SUFFIXES and not hidden and not path.stem.endswith("-masklabel"):
-                named = [int(found[1]) for name in (folder.name, *inner[:-1]) if (found := KOHYA_FOLDER.match(name))]
-                total += repeats or (named[-1] if named else 1)
-        return total or None
+        try:
+            concepts = (concept_of(path, folder.resolve()) for path in list_folder("", folder.resolve()).pictures)
+            return sum(repeats or (concept.repeats if concept else 1) for concept in concepts) or None
+        except Refusal:  # Not a folder. `tinct check` will say so.
+            return None
 
     def _on_disk(self, location: str) -> Path | None:
         try:

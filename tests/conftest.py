@@ -11,6 +11,10 @@ from tests.hub import fake_hub
 from tests.support import write_photos
 from tinct_core.settings import Settings
 
+# Set here, before another conftest imports the libraries that read them.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from more, and two tests run at a time.
+
 
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` must work where the service's libraries are not installed."""
@@ -21,8 +25,6 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("TINCT_")]:
         del os.environ[name]
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from more, and two tests run at a time.
     # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -23,13 +23,15 @@ def check_job(settings: Settings, job_file: Path, preview: Path | None, *, as_js
 
 
 def _write_previews(plan: Plan, check: Check, folder: Path) -> None:
-    pictures = [*plan.manifest.pictures, *plan.manifest.class_pictures]
+    pictures = [*plan.manifest.pictures, *plan.manifest.held_out, *plan.manifest.class_pictures]
     for source in (*plan.job.data, plan.job.prior):
         if source and source.path and folder.resolve().is_relative_to(source.path):
             raise Refusal.of("--preview", f"{folder} is inside {source.path}, and would be trained on; choose another")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for index, (picture, image) in enumerate(zip(pictures, [*check.images, *check.class_images], strict=True)):
+        for index, (picture, image) in enumerate(
+            zip(pictures, [*check.images, *check.held_out, *check.class_images], strict=True)
+        ):
             # Numbered, since two sources may hold the same name.
             path = folder.resolve() / f"{index:04d}-{Path(picture.file).stem[:50]}.png"
             pixels, mask = picture.decoded(plan.paths.__getitem__)
@@ -51,6 +53,8 @@ def _summary(plan: Plan, check: Check) -> str:
         f"{len(check.images)} pictures: " + ", ".join(f"{count} at {size}" for size, count in buckets.most_common()),
         *_some([f"{image.file}{_times(image.repeats)}: {image.caption}" for image in check.images]),
     ]
+    if check.held_out:
+        lines += [f"{len(check.held_out)} held out:", *_some([image.file for image in check.held_out])]
     if plan.job.prior:
         lines.append(f"{len(check.class_images)} class pictures given, {check.class_images_to_generate} to generate.")
     if check.skipped:

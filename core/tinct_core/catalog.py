@@ -90,6 +90,9 @@ class OptimizerEntry:
 OPTIMIZERS = {
     "adamw": OptimizerEntry((1e-4, 5e-6, 2e-6), 12),
     "adamw8bit": OptimizerEntry((1e-4, 5e-6, 2e-6), 6, elementwise=False),
+    "adafactor": OptimizerEntry((1e-4, 5e-6, 2e-6), 5, elementwise=False),
+    "prodigy": OptimizerEntry((1.0, 1.0, 1.0), 20, elementwise=False),
+    "lion": OptimizerEntry((2e-5, 1e-6, 4e-7), 8),
     "sgd": OptimizerEntry((1e-1, 5e-3, 2e-3), 4),
 }
 

@@ -154,6 +154,54 @@ class Method(Section):
     """A LoRA file to continue from. Its layers keep their own ranks and alphas."""
 
 
+def _optimizers(*names: str) -> Only:
+    return Only("train.optimizer", names)
+
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+PRODIGY, ADAFACTOR = _optimizers("prodigy"), _optimizers("adafactor")
+
+
+class OptimizerArgs(Section):
+    """Under the libraries' own names. One that is not given has its library's default."""
+
+    betas: Annotated[list[Beta] | None, _optimizers("adamw", "adamw8bit", "lion", "prodigy")] = Field(
+        default=None, min_length=2, max_length=2
+    )
+    """How slowly the two running means forget."""
+    eps: Annotated[float | None, _optimizers("adamw", "adamw8bit", "prodigy")] = Field(default=None, gt=0, le=1)
+    """Added to the denominator."""
+    momentum: Annotated[Beta | None, _optimizers("sgd")] = None
+    """Default: none."""
+    d_coef: Annotated[float | None, PRODIGY] = Field(default=None, gt=0, le=100)
+    """Multiplies the step size that Prodigy finds."""
+    d0: Annotated[float | None, PRODIGY] = Field(default=None, gt=0, le=1)
+    """The step size that it starts from."""
+    growth_rate: Annotated[float | None, PRODIGY] = Field(default=None, gt=1)
+    """The most that the step size is multiplied by in one step."""
+    beta3: Annotated[Beta | None, PRODIGY] = None
+    """How slowly its estimate forgets."""
+    decouple: Annotated[bool | None, PRODIGY] = None
+    """Decay weights as AdamW does."""
+    use_bias_correction: Annotated[bool | None, PRODIGY] = None
+    """Correct the running means' first steps, as Adam does."""
+    safeguard_warmup: Annotated[bool | None, PRODIGY] = None
+    """Keep a warm-up from inflating the step size."""
+    slice_p: Annotated[int | None, PRODIGY] = Field(default=None, ge=1, le=1000)
+    """Estimate from every n-th weight only, which saves memory."""
+    scale_parameter: Annotated[bool | None, ADAFACTOR] = None
+    """Multiply the rate by each tensor's size. Default: false, as is `relative_step` always."""
+    clip_threshold: Annotated[float | None, ADAFACTOR] = Field(default=None, gt=0)
+    """The largest root mean square of an update."""
+    decay_rate: Annotated[float | None, ADAFACTOR] = Field(default=None, ge=-1, lt=0)
+    """The power of the step by which the running mean forgets."""
+    beta1: Annotated[Beta | None, ADAFACTOR] = None
+    """Momentum. Default: none."""
+
+
+HUBER = Only("train.loss", ("huber",))
+
+
 class Train(Section):
     steps: int | None = Field(default=None, ge=1, le=10_000_000)
     """The number of updates. Default: about 100 views of each picture, between 500 and 2,000 steps."""
@@ -167,18 +215,31 @@ class Train(Section):
     """Train each picture near its own shape. If false, all are cropped to squares."""
     caption_variants: int = Field(default=16, ge=1, le=10_000)
     """How many versions of each caption `shuffle_tags` and `tag_dropout` make. Each is encoded once and cached."""
-    optimizer: Literal["adamw", "adamw8bit", "sgd"] = "adamw"
-    """The optimizer. `adamw8bit` does not work with ZeRO or FSDP, and `sgd` has no momentum."""
+    optimizer: Literal["adamw", "adamw8bit", "adafactor", "prodigy", "lion", "sgd"] = "adamw"
+    """The optimizer. `adamw8bit`, `adafactor` and `prodigy` do not work with ZeRO or FSDP."""
+    optimizer_args: OptimizerArgs | None = None
     learning_rate: float = from_catalog(gt=0, le=100)
     """The denoiser's peak learning rate. Default: by optimizer and method."""
     text_encoder_learning_rate: Annotated[Rate | list[Rate], Only("method.text_encoder", (True,))] = from_catalog()
     """The text encoders' rate, or a list with one for each; 0 leaves one frozen. Default: `learning_rate`."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up. `linear` and `cosine` reach zero after the last step."""
+    schedule: Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial"] = "constant"
+    """How the rate falls after the warm-up. All but `constant` reach zero after the last step."""
+    cycles: Annotated[int, Only("train.schedule", ("cosine_with_restarts",))] = Field(default=2, ge=1, le=1_000_000)
+    """How many times the rate falls from its peak."""
+    power: Annotated[float, Only("train.schedule", ("polynomial",))] = Field(default=2.0, gt=0, le=100)
+    """The rate is the share of the steps that is left, to this power."""
     warmup_steps: int = Field(default=0, ge=0, le=10_000_000)
     """Steps over which the rate rises to its peak."""
     weight_decay: float = Field(default=0.01, ge=0, le=1)
     """The optimizer's weight decay."""
+    loss: Literal["mse", "huber"] = "mse"
+    """The squared error, or pseudo-Huber as in sd-scripts, which grows only linearly for errors beyond `huber_c`."""
+    huber_c: Annotated[float, HUBER] = Field(default=0.1, gt=0, le=100)
+    """The error at which the loss turns from square to linear."""
+    huber_schedule: Annotated[Literal["snr", "constant"], HUBER] = "snr"
+    """With `snr`, that error is `huber_c` at pure noise and moves to 1 at the clean picture."""
+    ema_decay: float = Field(default=0, ge=0, lt=1)
+    """Preview, validate and export a running mean of the weights, with this decay; 0.99 is usual, and 0 is off."""
     min_snr_gamma: float = Field(default=0, ge=0, le=100)
     """Min-SNR loss weighting; 5 is usual, and 0 is off."""
     noise_offset: float = Field(default=0, ge=0, le=1)
@@ -195,6 +256,13 @@ class Train(Section):
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give steps or epochs, not both")
         return self
+
+
+class Validation(Section):
+    split: float = Field(default=0.1, gt=0, le=0.9)
+    """The share of the pictures that is held out and never trained on. It is at least one."""
+    every: Annotated[int, Recipe(False)] = Field(default=100, ge=1, le=10_000_000)
+    """Steps between measurements of the loss on them. The first and the last step get one too."""
 
 
 class Samples(Section):
@@ -265,6 +333,7 @@ class Job(Section):
     prior: Prior | None = None
     method: Method = Field(default_factory=Method)
     train: Train = Field(default_factory=Train)
+    validation: Validation | None = None
     samples: Annotated[Samples, Recipe(False)] = Field(default_factory=Samples)
     output: Annotated[Output, Recipe(False)] = Field(default_factory=Output)
     hardware: Annotated[Hardware, Recipe(False)] = Field(default_factory=Hardware)

@@ -16,6 +16,7 @@ class Manifest(BaseModel):
     base: Base
     pictures: list[Picture]
     class_pictures: list[Picture]
+    held_out: list[Picture] = []
     skipped: list[Skipped]
 
     @property
@@ -25,7 +26,7 @@ class Manifest(BaseModel):
     def contents(self) -> dict[str, list[object]]:
         """What was read, wherever it lay, by the option that names it."""
         return {
-            "data": [picture.content for picture in self.pictures],
+            "data": [picture.content for picture in (*self.pictures, *self.held_out)],
             "prior.path": [picture.content for picture in self.class_pictures],
         }
 

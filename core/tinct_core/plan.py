@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from tinct_core.access import Access
+from tinct_core.data.holdout import hold_out
 from tinct_core.data.review import Finding, review, summary
 from tinct_core.data.scan import Picture, Scanned, Scanner, Skipped
 from tinct_core.data.tokens import TokenLimit
@@ -34,6 +35,7 @@ class Check(BaseModel):
     strategy: str
     world_size: int
     images: list[CheckedImage]
+    held_out: list[CheckedImage]
     class_images: list[CheckedImage]
     class_images_to_generate: int
     skipped: list[Skipped]
@@ -64,6 +66,7 @@ class Plan:
             strategy=self.job.hardware.chosen_strategy,
             world_size=self.job.hardware.world_size,
             images=images(self.manifest.pictures),
+            held_out=images(self.manifest.held_out),
             class_images=images(self.manifest.class_pictures),
             class_images_to_generate=self.manifest.class_pictures_to_draw(self.job),
             skipped=self.manifest.skipped,
@@ -98,10 +101,12 @@ def make_plan(request: Job, access: Access) -> Plan:
     paths = {digest: path for source in sources for digest, path in source.paths.items()}
     used = {path for source in sources for path in source.used}
     skipped = {path: each for source in sources for path, each in source.skipped.items() if path not in used}
+    pictures, held_out = hold_out(subjects, request)
     manifest = Manifest(
         format=FORMAT,
         base=base,
-        pictures=[picture for source in subjects for picture in source.pictures],
+        pictures=pictures,
+        held_out=held_out,
         class_pictures=of_class.pictures,
         skipped=list(skipped.values()),
     )

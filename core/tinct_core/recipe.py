@@ -53,6 +53,11 @@ def check_options(job: Job, base: Base) -> None:
     elif rates in (0, [0] * encoders):
         cause = "is zero, so no encoder would train; raise it, or remove it and method.text_encoder"
         problems.append(Problem("train.text_encoder_learning_rate", cause))
+    if job.train.optimizer == "prodigy" and rates is not None:
+        peak = job.train.learning_rate or catalog.default_learning_rate("prodigy", job.method)
+        if set(rates if isinstance(rates, list) else [rates]) - {0, peak}:
+            cause = "must be train.learning_rate or 0, since Prodigy finds one step size for all weights; remove it"
+            problems.append(Problem("train.text_encoder_learning_rate", cause))
     refuse_if_any([*problems, *_output_problems(job), *_hardware_problems(job)])
 
 
@@ -71,7 +76,7 @@ def _hardware_problems(job: Job) -> Iterator[Problem]:
         yield Problem(
             "train.optimizer",
             f"{optimizer} works on whole tensors and {strategy} cuts them up, which would change what is learned; "
-            "use adamw, or ddp without offload",
+            "use adamw or lion, or ddp without offload",
         )
 
 

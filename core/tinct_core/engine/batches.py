@@ -23,6 +23,7 @@ class Batch:
     timesteps: Tensor
     targets: Tensor
     masks: Tensor
+    huber_thresholds: Tensor | None
     weights: Tensor
     crops: list[Crop]
     captions: list[str]
@@ -46,6 +47,7 @@ class Batches:
             timesteps=torch.tensor([each.timestep for each in noised], dtype=torch.float32),
             targets=torch.stack([each.target for each in noised]),
             masks=torch.stack([each.mask for each in encoded]),
+            huber_thresholds=self._huber_thresholds(examples, noised),
             weights=torch.tensor(
                 [each.weight * example.weight for each, example in zip(noised, examples, strict=True)]
             ),
@@ -56,7 +58,18 @@ class Batches:
 
     def _noised(self, example: Example, encoded: Encoded) -> Noised:
         chance = generator(self.examples.job.seed, "noise", example.step, example.slot)
-        return self.objective.draw(encoded.mean + encoded.deviation * normal(chance, encoded.mean.shape), chance)
+        clean = encoded.mean + encoded.deviation * normal(chance, encoded.mean.shape)
+        if example.quantile is None:
+            return self.objective.draw(clean, chance)
+        timestep = self.objective.timestep_at(example.quantile, clean.shape)
+        return self.objective.at(timestep, clean, normal(chance, clean.shape))._replace(weight=1.0)
+
+    def _huber_thresholds(self, examples: Sequence[Example], noised: Sequence[Noised]) -> Tensor | None:
+        options = self.examples.job.train
+        if options.loss != "huber" or examples[0].quantile is not None:  # Validation is plain, to compare runs.
+            return None
+        clean = torch.tensor([each.cleanness * (options.huber_schedule == "snr") for each in noised])
+        return (options.huber_c + (1 - options.huber_c) * clean**2).view(-1, 1, 1, 1)
 
 
 def micro_batches(examples: Sequence[Example], limit: int, rank: int = 0, ranks: int = 1) -> list[list[Example]]:

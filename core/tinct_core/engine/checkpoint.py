@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from tinct_core.engine.optimizers import AVERAGE
 from tinct_core.engine.parallel.peers import Peers
 from tinct_core.errors import Failure
 from tinct_core.files import atomic_folder, remove_folder, sync
@@ -31,6 +32,7 @@ class Counters(BaseModel):
     loss_scale: float = 2.0**16
     steps_at_scale: int = 0
     parts_with_gradient: list[str] = []
+    optimizer_groups: dict[str, dict[str, int | float]] = {}
 
 
 class Index(BaseModel):
@@ -70,6 +72,11 @@ class Checkpoint:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return self._tensors(self.index.weights)
+
+    def learned(self) -> Iterator[tuple[str, Tensor]]:
+        """What is exported: the running mean of the weights if the run keeps one."""
+        averages = {name: tensor for name, key, tensor in self.optimizer_state() if key == AVERAGE}
+        return iter(averages.items()) if averages else self.weights()
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
         """The parameter's name, the optimizer's name for the value, and the value."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from tinct_core.data.buckets import Crop
 from tinct_core.data.captions import mentions
@@ -9,6 +10,8 @@ from tinct_core.data.scan import Picture
 from tinct_core.engine.chance import generator
 from tinct_core.engine.order import Order
 from tinct_core.job import Data, Job
+
+QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Example:
     caption: str
     weight: float
     """Its share of the step's loss."""
+    quantile: float | None = None
+    """For a held-out picture: where among the timesteps it is measured."""
 
 
 class Examples:
@@ -90,6 +95,15 @@ class Examples:
             for place, other in zip(free, order, strict=True)
         }
         return ", ".join(filter(None, (moved.get(place, tag) for place, tag in enumerate(tags))))
+
+
+def held_out_examples(pictures: Sequence[Picture]) -> list[Example]:
+    """The same at every step, and so is their noise."""
+    weight = 1 / (len(pictures) * len(QUANTILES)) if pictures else 0
+    return [
+        Example(0, slot, picture, picture.crop(), picture.caption, weight, quantile)
+        for slot, (picture, quantile) in enumerate(product(pictures, QUANTILES))
+    ]
 
 
 def _tags(caption: str) -> list[str]:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from contextlib import redirect_stdout
+from fractions import Fraction
 from itertools import groupby
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
@@ -11,25 +13,26 @@ from torch.distributed.tensor import DTensor
 
 from tinct_core.job import Train
 
-
-def _adamw8bit(*groups: object, **options: object) -> torch.optim.Optimizer:
-    from bitsandbytes.optim import AdamW8bit
-
-    optimizer: torch.optim.Optimizer = AdamW8bit(*groups, **options)
-    return optimizer
-
-
-OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adamw": partial(torch.optim.AdamW, fused=True),
-    "adamw8bit": _adamw8bit,
-    "sgd": torch.optim.SGD,
+# Each class, imported only when it is used, and the arguments in which Tinct departs from its defaults.
+OPTIMIZERS: dict[str, tuple[str, dict[str, object]]] = {
+    "adamw": ("torch.optim:AdamW", {"fused": True}),
+    "adamw8bit": ("bitsandbytes.optim:AdamW8bit", {}),
+    "adafactor": ("transformers.optimization:Adafactor", {"relative_step": False, "scale_parameter": False}),
+    "prodigy": ("prodigyopt:Prodigy", {}),
+    "lion": ("lion_pytorch:Lion", {}),
+    "sgd": ("torch.optim:SGD", {}),
 }
 
-SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda done: 1.0,
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+# Of the share of the steps that is done. It is exact, or a restart could come a step late.
+SCHEDULES: dict[str, Callable[[Fraction, Train], float]] = {
+    "constant": lambda done, options: 1.0,
+    "linear": lambda done, options: 1 - float(done),
+    "cosine": lambda done, options: (1 + math.cos(math.pi * done)) / 2,
+    "cosine_with_restarts": lambda done, options: (1 + math.cos(math.pi * (done * options.cycles % 1))) / 2,
+    "polynomial": lambda done, options: math.pow(1 - done, options.power),
 }
+AVERAGE = "ema"
+"""The key of a weight's running mean in the optimizer's state."""
 
 
 def part_of(parameter_name: str) -> str:
@@ -41,7 +44,47 @@ def build_optimizer(options: Train, parameters: Mapping[str, Tensor]) -> torch.o
     groups = [
         {"part": part, "params": [parameters[name] for name in names]} for part, names in groupby(parameters, part_of)
     ]
-    return OPTIMIZERS[options.optimizer](groups, lr=options.learning_rate, weight_decay=options.weight_decay)
+    name, arguments = OPTIMIZERS[options.optimizer]
+    given = options.optimizer_args.model_dump(exclude_none=True) if options.optimizer_args else {}
+    with redirect_stdout(None):  # Prodigy prints its settings.
+        optimizer: torch.optim.Optimizer = resolve_name(name)(
+            groups, lr=options.learning_rate, weight_decay=options.weight_decay, **arguments | given
+        )
+    return optimizer
+
+
+def group_numbers(optimizer: torch.optim.Optimizer) -> dict[str, dict[str, float]]:
+    """By part. Prodigy keeps its step size beside its settings, and not in its state."""
+    return {
+        group["part"]: {
+            key: value for key, value in group.items() if type(value) in (int, float) and math.isfinite(value)
+        }
+        for group in optimizer.param_groups
+    }
+
+
+def restore_group_numbers(optimizer: torch.optim.Optimizer, numbers: Mapping[str, Mapping[str, float]]) -> None:
+    for group in optimizer.param_groups:
+        group.update(numbers.get(group["part"], {}))
+
+
+def keep_average(optimizer: torch.optim.Optimizer, decay: Callable[[], float]) -> None:
+    """As part of the optimizer's state, the running mean is sharded, offloaded and saved under any wrapper."""
+
+    @torch.no_grad()
+    def average(stepping: torch.optim.Optimizer, *_: object) -> None:
+        for parameter in (each for group in stepping.param_groups for each in group["params"]):
+            if AVERAGE in (state := stepping.state[parameter]):
+                state[AVERAGE].lerp_(parameter, 1 - decay())
+            elif state or isinstance(stepping, torch.optim.SGD):  # The others set up a state only while it is empty.
+                state[AVERAGE] = parameter.detach().clone()
+
+    optimizer.register_step_post_hook(average)
+
+
+def average_decay(options: Train, step: int) -> float:
+    """Lower at first, as in diffusers, or the mean of a short run would be mostly its untrained start."""
+    return min(options.ema_decay, step / (step + 9))
 
 
 def set_rates(optimizer: torch.optim.Optimizer, rates: Mapping[str, float]) -> None:
@@ -73,4 +116,4 @@ def rate_factor(options: Train, step: int, steps: int) -> float:
     """The share of the peak rate that update `step` (from 1) uses. No update is wasted at a rate of zero."""
     if step <= options.warmup_steps:
         return step / options.warmup_steps
-    return SCHEDULES[options.schedule]((step - 1 - options.warmup_steps) / (steps - options.warmup_steps))
+    return SCHEDULES[options.schedule](Fraction(step - 1 - options.warmup_steps, steps - options.warmup_steps), options)

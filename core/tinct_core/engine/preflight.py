@@ -33,7 +33,9 @@ def check_disk(context: Context, trainee: Trainee) -> None:
     run, options = context.run, context.run.job.train
     if not context.peers.is_first:
         return
-    one = sum(each.numel() for each in trainee.trainable().values()) * OPTIMIZERS[options.optimizer].checkpoint_bytes
+    one = sum(each.numel() for each in trainee.trainable().values()) * (
+        OPTIMIZERS[options.optimizer].checkpoint_bytes + 4 * bool(options.ema_decay)
+    )
     stored = len(run.checkpoint_folders())
     # A new one is complete before the oldest goes.
     most = min(options.keep_checkpoints + 1, math.ceil(run.steps / options.checkpoint_every)) - stored

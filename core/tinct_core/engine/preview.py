@@ -24,10 +24,12 @@ class Previews:
     trainee: Trainee
     text: TextCache | None
 
-    def draw_if_due(self, step: int) -> None:
-        context, samples = self.context, self.context.run.job.samples
-        if not samples.prompts or (step % samples.every and step != context.run.steps):
-            return
+    def are_due(self, step: int) -> bool:
+        run = self.context.run
+        return bool(run.job.samples.prompts) and (step % run.job.samples.every == 0 or step == run.steps)
+
+    def draw(self, step: int) -> None:
+        context = self.context
         try:
             if not context.retreat.previews:
                 context.reporter.preview_failed(step)

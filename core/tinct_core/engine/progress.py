@@ -29,6 +29,10 @@ class Metrics(NamedTuple):
     lr: float
     seconds: float
     grad_norm: float
+    validation_loss: float | None = None
+
+    def row(self) -> dict[str, float]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
 
 class Reporter:
@@ -97,10 +101,12 @@ class Reporter:
         if self._silent:
             return
         with self._run.metrics_file.open("a") as file:
-            file.write(json.dumps(metrics._asdict()) + "\n")
-        self._trackers.numbers(metrics.step, {name: each for name, each in metrics._asdict().items() if name != "step"})
+            file.write(json.dumps(metrics.row()) + "\n")
+        self._trackers.numbers(metrics.step, {name: each for name, each in metrics.row().items() if name != "step"})
         self._progress.step = metrics.step
         self._publish(self._meter.advance(f"loss {metrics.loss:.4f}"))
+        if metrics.validation_loss is not None:
+            log.info("Validation loss at step %d: %.5f", metrics.step, metrics.validation_loss)
 
     def _publish(self, seconds_left: float) -> None:
         self._progress.seconds_left = round(seconds_left, 1)

@@ -41,10 +41,13 @@ def train_rank(run: Run, settings: Settings, peers: Peers, retreat: Retreat) -> 
 
     text, latents = TextCache(context), LatentCache(context)
     examples = Examples(job, run.manifest.pictures, class_pictures(context, text))
-    latents.fill(examples.views(run.steps))
+    held_out = run.manifest.held_out
+    latents.fill([*examples.views(run.steps), *((picture, picture.crop()) for picture in held_out)])
     cached_text = None if job.method.text_encoder else text
     if cached_text:
-        cached_text.fill([*examples.captions(run.steps), *job.samples.prompts, ""])
+        cached_text.fill(
+            [*examples.captions(run.steps), *(picture.caption for picture in held_out), *job.samples.prompts, ""]
+        )
 
     reporter.stage("loading")
     checkpoint = shared_checkpoint(run, peers)

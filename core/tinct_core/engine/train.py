@@ -4,6 +4,7 @@ import logging
 
 from tinct_core.engine.checkpoint import save_checkpoint
 from tinct_core.engine.context import Context
+from tinct_core.engine.examples import held_out_examples
 from tinct_core.engine.preview import Previews
 from tinct_core.engine.signals import stop_requests
 from tinct_core.engine.update import Updater
@@ -18,15 +19,28 @@ def train(context: Context, updater: Updater, previews: Previews, done: int) -> 
     if done:
         log.info("Resuming after step %d, with the pictures and captions that the run was started with.", done)
 
+    held_out = held_out_examples(run.manifest.held_out)
+
+    def preview(step: int) -> None:
+        if previews.are_due(step):
+            with updater.as_exported():
+                previews.draw(step)
+
+    def validation_loss(step: int) -> float | None:
+        if not run.job.validation or (step % run.job.validation.every and step not in (1, run.steps)):
+            return None
+        with updater.as_exported():
+            return updater.loss_of(held_out)
+
     with reporter.training(done), stop_requests() as stop:
-        previews.draw_if_due(done)
+        preview(done)
         for step in range(done + 1, run.steps + 1):
-            reporter.record(updater.update(step))
+            reporter.record(updater.update(step)._replace(validation_loss=validation_loss(step)))
             [stopping] = peers.sum([stop.is_set()])
             if stopping or step % run.job.train.checkpoint_every == 0 or step == run.steps:
                 save_checkpoint(run, peers, updater.state(step))
             if stopping:
                 raise Stopped(f"Stopped after step {step}, with a checkpoint.")
-            previews.draw_if_due(step)
+            preview(step)
     if stop.is_set():
         raise Stopped("Stopped after the last step, before the export.")

@@ -46,8 +46,11 @@ class Trainee(nn.Module):
                 text = {name: tensor.to(place) for name, tensor in batch.text.items()}
             prediction = self.family.predict(batch.latents.to(place), batch.timesteps.to(place), text, batch.crops)
         self.computed_in = next((name for name, dtype in DTYPES.items() if dtype == prediction.dtype), None)
-        errors = (prediction.float() - batch.targets.to(place)).square() * batch.masks.to(place)
-        return errors.flatten(1).mean(1) * batch.weights.to(place)
+        errors = (prediction.float() - batch.targets.to(place)).square()
+        if batch.huber_thresholds is not None:
+            threshold = batch.huber_thresholds.to(place)
+            errors = 2 * threshold * ((errors + threshold**2).sqrt() - threshold)
+        return (errors * batch.masks.to(place)).flatten(1).mean(1) * batch.weights.to(place)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}

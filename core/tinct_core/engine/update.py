@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -12,7 +13,15 @@ from tinct_core.engine.checkpoint import Checkpoint, Counters, TrainingState
 from tinct_core.engine.context import Context
 from tinct_core.engine.examples import Example
 from tinct_core.engine.hardware import MemoryPlan, release_memory
-from tinct_core.engine.optimizers import rate_factor, watch_gradients
+from tinct_core.engine.optimizers import (
+    AVERAGE,
+    average_decay,
+    group_numbers,
+    keep_average,
+    rate_factor,
+    restore_group_numbers,
+    watch_gradients,
+)
 from tinct_core.engine.outcome import StartAgain
 from tinct_core.engine.parallel.strategy import Layout, Strategy
 from tinct_core.engine.progress import Metrics
@@ -33,12 +42,15 @@ class Updater:
         self._scaled = context.device.precision == "fp16"
         self._counters = checkpoint.counters if checkpoint else Counters()
         self._had_gradient = watch_gradients(strategy.optimizer, self._counters.parts_with_gradient)
-        self._confirmed = False
+        restore_group_numbers(strategy.optimizer, self._counters.optimizer_groups)
+        self._confirmed, self._step = False, 0
+        if job.train.ema_decay:
+            keep_average(strategy.optimizer, lambda: average_decay(job.train, self._step))
         self._use(MemoryPlan.first(job, context.device, context.retreat.memory_steps))
 
     def update(self, step: int) -> Metrics:
         started, run = time.perf_counter(), self._context.run
-        examples = self._batches.examples.at(step)
+        self._step, examples = step, self._batches.examples.at(step)
         factor = rate_factor(run.job.train, step, run.steps)
         for _ in range(MAX_OVERFLOWS + 1):
             scale = self._counters.loss_scale if self._scaled else 1.0
@@ -60,7 +72,23 @@ class Updater:
         # A rank that holds a shard sees only that shard's gradients.
         votes = self._context.peers.sum([part in self._had_gradient for part in self._rates])
         self._counters.parts_with_gradient = sorted(part for part, n in zip(self._rates, votes, strict=True) if n)
+        self._counters.optimizer_groups = group_numbers(self._strategy.optimizer)
         return TrainingState(step, self._counters, self._strategy.weights(), self._strategy.optimizer_state())
+
+    @contextmanager
+    def as_exported(self) -> Iterator[None]:
+        """Within the block the model computes with the weights that an export would hold."""
+        averaged = self._context.run.job.train.ema_decay
+        with self._strategy.using_state(AVERAGE) if averaged else nullcontext():
+            yield
+
+    @torch.no_grad()
+    def loss_of(self, examples: list[Example]) -> float:
+        """Their weighted loss, with no update."""
+        peers = self._context.peers
+        groups = micro_batches(examples, self._memory.micro_batch, peers.rank, peers.size)
+        losses = [self._strategy.trainee(self._batches.collate(group)).sum().item() for group in groups]
+        return peers.sum([math.fsum(losses)])[0]
 
     def _backward(self, step: int, examples: list[Example], scale: float) -> float:
         """Leaves the step's gradients in the model, using less memory if it must, and returns its loss."""

@@ -8,6 +8,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -121,6 +122,19 @@ class Zero:
         for name, parameter in self._parameters.items():
             for key in sorted(example):
                 yield name, key, example[key] if key == "step" else gather(parameter, key)
+
+    @contextmanager
+    def using_state(self, key: str) -> Iterator[None]:
+        self._compute_with((name, value) for name, found, value in self.optimizer_state() if found == key)
+        yield  # After an error the ranks start again, and these gathers would wait for one that has left.
+        self._compute_with(self.weights())
+
+    def _compute_with(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        """Changes the working copies, and leaves the masters alone."""
+        for name, whole in weights:
+            parameter = self._parameters[name]
+            with self._deepspeed.zero.GatheredParameters(parameter, modifier_rank=0, enabled=self._stage_3):
+                parameter.data.copy_(whole)
 
     def observed_layout(self) -> Layout:
         zero, stage = self._zero, int(self._engine.zero_optimization_stage())

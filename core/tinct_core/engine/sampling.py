@@ -12,24 +12,25 @@ from tinct_core.engine.hardware import Device
 def denoise(
     family: Family, text: Conditioning, device: Device, size: int, *, steps: int, guidance: float, seed: int
 ) -> Tensor:
-    """The picture's latents. `text` holds the prompt, then the negative prompt."""
-    text = {name: tensor.to(device.place, torch.float32) for name, tensor in text.items()}
-    pipeline, chance = family.pipeline, torch.Generator().manual_seed(seed)
+    """The picture's latents, as training has them. `text` holds the prompt, then the negative prompt."""
+    text = {
+        name: tensor.to(device.place, torch.float32 if tensor.is_floating_point() else tensor.dtype)
+        for name, tensor in text.items()
+    }
+    chance, side = torch.Generator().manual_seed(seed), size // family.pipeline.vae_scale_factor
     # Drawn here in fp32, or each precision would start from other noise.
-    side = size // pipeline.vae_scale_factor
-    noise = torch.randn(1, pipeline.vae.config.latent_channels, side, side, generator=chance)
+    noise = torch.randn(1, family.latent_channels, side, side, generator=chance)
     with device.autocast():
-        latents: Tensor = pipeline(
-            **{name: tensor[:1] for name, tensor in text.items()},
-            **{f"negative_{name}": tensor[1:] for name, tensor in text.items()},
-            latents=noise,
+        latents = family.sample(
+            text,
+            noise,
+            guidance,
             generator=chance,
             width=size,
             height=size,
             num_inference_steps=steps,
-            guidance_scale=guidance,
             output_type="latent",  # Decoded outside autocast: SDXL's VAE overflows in fp16.
-        ).images
+        )
     return latents.float()
 
 

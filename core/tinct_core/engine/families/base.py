@@ -2,17 +2,46 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from diffusers import DDPMScheduler
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from tinct_core.data.buckets import Crop
-from tinct_core.engine.objective import Diffusion
+from tinct_core.engine.objective import Diffusion, Objective
 from tinct_core.job import Model, Train
 
 Conditioning = dict[str, Tensor]
-"""Encoded captions, under the names of the pipeline's own arguments."""
+"""Encoded captions, by name. Where their lengths vary, one of the tensors is a mask of the real tokens."""
+
+
+def collate_text(captions: Sequence[Conditioning]) -> Conditioning:
+    """Captions with no batch axis, as one batch. The shorter ones end in zeros, and so do their masks."""
+    return {name: pad_sequence([each[name] for each in captions], batch_first=True) for name in captions[0]}
+
+
+def prompt_arguments(text: Conditioning) -> Conditioning:
+    """A batch of a prompt and a negative prompt, whose names are the pipeline's, as the pipeline takes them."""
+    prompt = {name: tensor[:1] for name, tensor in text.items()}
+    return prompt | {f"negative_{name}": tensor[1:] for name, tensor in text.items()}
+
+
+@dataclass(frozen=True)
+class LoraLayout:
+    """How a file holds one layer's LoRA."""
+
+    down: str
+    up: str
+    stores_alpha: bool
+    """If not, alpha / rank is folded into the up matrix, since loaders then use a scale of 1."""
+
+    def tensors(self, key: str, down: Tensor, up: Tensor, alpha: float, dtype: torch.dtype) -> dict[str, Tensor]:
+        scaled = up if self.stores_alpha else up * (alpha / len(down))
+        matrices = {f"{key}.{self.down}.weight": down.to(dtype), f"{key}.{self.up}.weight": scaled.to(dtype)}
+        return matrices | ({f"{key}.alpha": torch.tensor(alpha, dtype=torch.float32)} if self.stores_alpha else {})
 
 
 class Family(ABC):
@@ -21,6 +50,7 @@ class Family(ABC):
     """Arguments of `from_pretrained` that leave out what training does not use."""
     targets: ClassVar[Mapping[str, str]]
     """For each `method.targets`, a pattern for the ends of the adapted layers' names."""
+    lora_layout: ClassVar[LoraLayout] = LoraLayout("lora_down", "lora_up", stores_alpha=True)
 
     def __init__(self, pipeline: Any, options: Model) -> None:
         self.pipeline, self.options = pipeline, options
@@ -29,9 +59,17 @@ class Family(ABC):
         module: nn.Module = getattr(self.pipeline, name)
         return module
 
+    @property
+    def latent_channels(self) -> int:
+        """Known from the denoiser alone."""
+        return int(self.pipeline.unet.config.in_channels)
+
     @abstractmethod
     def encode_text(self, captions: Sequence[str]) -> Conditioning:
-        """The empty caption gives what the pipeline uses for an absent negative prompt."""
+        """The empty caption gives what the pipeline uses for an absent negative prompt.
+
+        Where only some encoders can train, each one that is loaded gives tensors of its own, to be joined with `|`.
+        """
 
     @abstractmethod
     def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
@@ -44,6 +82,13 @@ class Family(ABC):
     @abstractmethod
     def adapter_key(self, part: str, layer: str) -> str:
         """The name under which diffusers, ComfyUI and A1111 all look for this layer's adapter."""
+
+    def sample(self, text: Conditioning, noise: Tensor, guidance: float, **arguments: Any) -> Tensor:
+        """Runs the pipeline on a prompt and a negative prompt. Takes and gives latents as `predict` does."""
+        latents: Tensor = self.pipeline(
+            **prompt_arguments(text), latents=noise, guidance_scale=guidance, **arguments
+        ).images
+        return latents
 
     def latent_statistics(self) -> tuple[Tensor | float, Tensor | float]:
         """The shift and the scale that the pipeline takes out of latents before it decodes them."""
@@ -60,7 +105,7 @@ class Family(ABC):
         pixels: Tensor = self.pipeline.vae.decode(latents / scale + shift).sample
         return pixels
 
-    def objective(self, options: Train) -> Diffusion:
+    def objective(self, options: Train) -> Objective:
         scheduler = DDPMScheduler.from_config(self.pipeline.scheduler.config)
         velocity = scheduler.config.prediction_type == "v_prediction"
         alphas = tuple(scheduler.alphas_cumprod.tolist())

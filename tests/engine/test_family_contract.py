@@ -2,98 +2,255 @@
 
 import pytest
 import torch
-from diffusers import DDIMScheduler, DiffusionPipeline
+from diffusers import DDIMScheduler, DiffusionPipeline, Flux2KleinPipeline, FluxPipeline
+from peft import LoraConfig, inject_adapter_in_model
+from safetensors.torch import save_file
 
+from tests.engine.families import FLOW_FAMILIES, entry_of, is_unused, loader, targeted
 from tests.engine.weights import CPU, model_of
+from tests.tiny_flow import DISTILLED
 from tinct_core.catalog import FAMILIES
 from tinct_core.data.buckets import Size, centre_crop
 from tinct_core.engine.checkpoint import latest_checkpoint
-from tinct_core.engine.loading import ModelFiles
+from tinct_core.engine.families.base import collate_text
+from tinct_core.engine.hardware import Device
+from tinct_core.engine.sampling import decode, denoise
 from tinct_core.engine.trainee import build_trainee
-from tinct_core.job import Model, Train
-from tinct_core.models import inspect_base
+from tinct_core.job import Train
 
-pytestmark = pytest.mark.parametrize("name", FAMILIES)
+each_family = pytest.mark.parametrize("name", FAMILIES)
+each_base = pytest.mark.parametrize("name", [*FAMILIES, *DISTILLED])
 
 SIZE = Size(96, 64)
 CROP = centre_crop(SIZE, SIZE)
-CAPTIONS = ["a dog", "a much longer caption, with a comma"]
+CROPS = [CROP, centre_crop(Size(500, 200), SIZE)]
+CAPTIONS = ["a dog", "a much longer caption, with a comma and a tail"]  # Z-Image pads them to 32 and 64 tokens.
+TIMESTEPS = torch.tensor([10.0, 900.0])
+GUIDANCE_OFF_AT_ZERO = ("z-image",)
 
 
 @pytest.fixture
-def family(bases, name):
-    options = Model(base=str(bases(name)))
-    base, _ = inspect_base(options)
-    assert base.family == name
+def load(bases, name):
+    return loader(bases, name)
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
     with torch.no_grad():
-        yield ModelFiles.fetch(base, options).load(dict.fromkeys(base.entry.weighted_parts, torch.float32))
+        yield
 
 
-def stock_steps(pipeline, monkeypatch, **arguments):
-    """Runs the pipeline. Gives each step's denoiser input, timestep, and what the scheduler was handed."""
-    inputs, outputs, scheduler_step = [], [], pipeline.scheduler.step
-    hook = pipeline.unet.register_forward_pre_hook(lambda _, given: inputs.append((given[0][-2:], given[1])))
-    monkeypatch.setattr(pipeline.scheduler, "step", lambda out, *a, **k: outputs.append(out) or scheduler_step(out, *a))
-    pipeline(CAPTIONS, **SIZE._asdict(), num_inference_steps=3, output_type="latent", **arguments)
-    hook.remove()
-    assert len(outputs) >= 3
-    return [(x, torch.full((2,), float(t)), out) for (x, t), out in zip(inputs, outputs, strict=True)]
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)
 
 
-def test_predict_replays_the_pipeline(family, bases, name, monkeypatch):
-    text, absent = family.encode_text(CAPTIONS), family.encode_text(["", ""])
-    for x, t, expected in stock_steps(DiffusionPipeline.from_pretrained(bases(name)), monkeypatch, guidance_scale=3):
-        with_text, without = family.predict(x, t, text, [CROP] * 2), family.predict(x, t, absent, [CROP] * 2)
-        torch.testing.assert_close(without + 3 * (with_text - without), expected, atol=2e-5, rtol=0)
+def guidance(name, scale=None):
+    """The stock pipeline's arguments for this much guidance, or for none."""
+    family = entry_of(name).name
+    if family == "qwen-image":
+        return {"true_cfg_scale": scale, "negative_prompt": ""} if scale else {"true_cfg_scale": 1}
+    return {"guidance_scale": scale or (0 if family in GUIDANCE_OFF_AT_ZERO else 1)}
 
 
-def test_encode_images_inverts_the_pipelines_denormalisation(family, bases, name):
+def as_the_scheduler_has(name, latents):
+    return FluxPipeline._pack_latents(latents, *latents.shape) if entry_of(name).packing == 4 else latents
+
+
+def stock_steps(pipeline, name, monkeypatch):
+    """Runs the pipeline unguided. Gives each step's latents, timestep, and what the scheduler was handed."""
+    steps, scheduler, step = [], pipeline.scheduler, pipeline.scheduler.step
+
+    def unpacked(tensor):
+        return FluxPipeline._unpack_latents(tensor, SIZE.height, SIZE.width, 8) if tensor.ndim == 3 else tensor
+
+    def record(output, timestep, latents, **_):
+        shown = latents if entry_of(name).flow else scheduler.scale_model_input(latents, timestep)
+        steps.append((unpacked(shown), torch.full((2,), float(timestep)), unpacked(output)))
+        return step(output, timestep, latents, return_dict=False)
+
+    monkeypatch.setattr(scheduler, "step", record)
+    pipeline(prompt=list(CAPTIONS), **SIZE._asdict(), num_inference_steps=3, output_type="latent", **guidance(name))
+    assert len(steps) >= 3
+    return steps
+
+
+def cached(family, captions):
+    """Each caption encoded alone and stored with no batch axis, then batched."""
+    alone = [family.encode_text([caption]) for caption in captions]
+    return collate_text([{name: tensor[0] for name, tensor in text.items()} for text in alone])
+
+
+def random_latents(family, count=2):
+    return torch.randn(count, family.latent_channels, SIZE.height // 8, SIZE.width // 8)
+
+
+@each_base
+def test_predict_replays_the_pipeline(load, name, monkeypatch):
+    entry = entry_of(name)
+    text, denoiser = cached(load(*entry.text_encoders), CAPTIONS), load(entry.denoiser)
+    for x, t, expected in stock_steps(load().pipeline, name, monkeypatch):
+        assert_close(denoiser.predict(x, t, text, [CROP] * 2), expected)
+
+
+@each_family
+def test_encode_images_inverts_the_pipelines_denormalisation(load, name):
+    family, stock = load("vae"), load().pipeline
     pixels = torch.rand(1, 3, SIZE.height, SIZE.width) * 2 - 1
     mean, deviation = family.encode_images(pixels)
-    assert mean.shape[2:] == (SIZE.height // 8, SIZE.width // 8)
-    stock = DiffusionPipeline.from_pretrained(bases(name))
-    posterior = stock.vae.encode(pixels).latent_dist
+    assert mean.shape == deviation.shape == random_latents(load(entry_of(name).denoiser), 1).shape
 
     image = stock(
-        "a",
+        prompt="a",
         **SIZE._asdict(),
         num_inference_steps=2,
         output_type="pt",
-        callback_on_step_end=lambda *_: {"latents": mean + deviation},
+        callback_on_step_end=lambda *_: {"latents": as_the_scheduler_has(name, mean + deviation)},
     ).images
-    expected = stock.vae.decode(posterior.mean + posterior.std).sample
-    torch.testing.assert_close(image, (expected / 2 + 0.5).clamp(0, 1), atol=2e-5, rtol=0)
-    torch.testing.assert_close(family.decode_latents(mean + deviation), expected, atol=2e-5, rtol=0)
+    is_video = entry_of(name).vae == "AutoencoderKLQwenImage"
+    posterior = stock.vae.encode(pixels[:, :, None] if is_video else pixels).latent_dist
+    raw = posterior.mean if name == "flux2-klein" else posterior.mean + posterior.std
+    expected = stock.vae.decode(raw).sample.reshape(pixels.shape)
+    assert_close(image, (expected / 2 + 0.5).clamp(0, 1))
+    assert_close(family.decode_latents(mean + deviation), expected)
 
 
-def test_an_example_alone_equals_itself_in_a_batch(family):
-    x, t = torch.randn(2, 4, 8, 12), torch.tensor([10.0, 900.0])
-    crops = [CROP, centre_crop(Size(500, 200), SIZE)]
-    together = family.predict(x, t, family.encode_text(CAPTIONS), crops)
-    for i, caption in enumerate(CAPTIONS):
-        alone = family.predict(x[i : i + 1], t[i : i + 1], family.encode_text([caption]), crops[i : i + 1])
-        torch.testing.assert_close(alone[0], together[i], atol=1e-5, rtol=0)
+@each_family
+def test_an_example_alone_equals_itself_in_a_batch(load):
+    family, captions = load(), list(CAPTIONS)
+    x = random_latents(family)
+    for text in (family.encode_text(captions), cached(family, captions)):
+        together = family.predict(x, TIMESTEPS, text, CROPS)
+        for i, caption in enumerate(CAPTIONS):
+            alone = family.predict(x[i : i + 1], TIMESTEPS[i : i + 1], family.encode_text([caption]), CROPS[i : i + 1])
+            assert_close(alone[0], together[i])
+    assert captions == CAPTIONS
 
 
-def test_the_stock_scheduler_turns_our_target_into_the_clean_latents(family):
-    scheduler = DDIMScheduler.from_config(family.pipeline.scheduler.config, clip_sample=False)
-    scheduler.set_timesteps(10)
+@each_family
+def test_the_stock_scheduler_turns_our_target_into_the_clean_latents(load, name):
+    family = load("vae")
     clean, noise = torch.randn(2, 4, 8, 12)
     for timestep in (1, 401, 901):
         noised = family.objective(Train()).at(timestep, clean, noise)
-        recovered = scheduler.step(noised.target, timestep, noised.latents).pred_original_sample
-        torch.testing.assert_close(recovered, clean, atol=2e-5, rtol=0)
+        if entry_of(name).flow:  # One step, from there to the end of the path.
+            scheduler = type(family.pipeline.scheduler)()
+            scheduler.set_timesteps(sigmas=[timestep / 1000])
+            assert scheduler.timesteps.item() == pytest.approx(noised.timestep)
+            recovered = scheduler.step(noised.target, scheduler.timesteps[0], noised.latents).prev_sample
+        else:
+            scheduler = DDIMScheduler.from_config(family.pipeline.scheduler.config, clip_sample=False)
+            scheduler.set_timesteps(10)
+            recovered = scheduler.step(noised.target, timestep, noised.latents).pred_original_sample
+        assert_close(recovered, clean)
 
 
-def test_an_adapter_with_alpha_unequal_to_rank_predicts_the_same_in_the_stock_pipeline(train, bases, name, monkeypatch):
+def add_random_lora(family, name, targets="all-linear", rank=4, alpha=12):
+    """Gives the tensors of its file."""
+    entry, tensors = entry_of(name), {}
+    for part in (entry.denoiser, *entry.trainable_encoders):
+        layers = targeted(family, part, targets)
+        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=layers)
+        inject_adapter_in_model(config, family.part(part))
+        for layer in layers:
+            lora = family.part(part).get_submodule(layer)
+            down, up = lora.lora_A.default.weight, lora.lora_B.default.weight.normal_(std=0.05)
+            tensors |= family.lora_layout.tensors(family.adapter_key(part, layer), down, up, alpha, torch.float32)
+    return tensors
+
+
+@pytest.mark.parametrize("targets", ["attention", "all-linear"])
+@pytest.mark.parametrize("name", FLOW_FAMILIES)
+def test_an_adapter_with_alpha_unequal_to_rank_predicts_the_same_in_the_stock_pipeline(
+    load, name, targets, tmp_path, monkeypatch
+):
+    ours, base, stock = load(), load(), load().pipeline
+    save_file(add_random_lora(ours, name, targets), tmp_path / "model.safetensors")
+    stock.load_lora_weights(tmp_path, weight_name="model.safetensors")
+    text, plain = ours.encode_text(CAPTIONS), base.encode_text(CAPTIONS)
+    for x, t, expected in stock_steps(stock, name, monkeypatch):
+        assert_close(ours.predict(x, t, text, CROPS), expected)
+        assert (base.predict(x, t, plain, CROPS) - expected).abs().max() > 5e-3
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in FLOW_FAMILIES])
+def test_a_trained_adapter_predicts_the_same_in_the_stock_pipeline(train, bases, name, monkeypatch):
     method = {"rank": 4, "alpha": 8, "text_encoder": True}
-    run = train(name, method=method, train={"learning_rate": 1e-2}, output={"dtype": "fp32"})
+    with torch.enable_grad():
+        run = train(name, method=method, train={"learning_rate": 1e-2}, output={"dtype": "fp32"})
     ours = build_trainee(run.job, model_of(run), CPU, latest_checkpoint(run)).family
     base = build_trainee(run.job, model_of(run), CPU, None).family
     stock = DiffusionPipeline.from_pretrained(bases(name))
     stock.load_lora_weights(run.output, weight_name="model.safetensors")
 
-    for x, t, expected in stock_steps(stock, monkeypatch, guidance_scale=1):
-        with torch.no_grad():
-            torch.testing.assert_close(ours.predict(x, t, ours.encode_text(CAPTIONS), [CROP] * 2), expected)
-            assert (base.predict(x, t, base.encode_text(CAPTIONS), [CROP] * 2) - expected).abs().max() > 5e-3
+    for x, t, expected in stock_steps(stock, name, monkeypatch):
+        torch.testing.assert_close(ours.predict(x, t, ours.encode_text(CAPTIONS), [CROP] * 2), expected)
+        assert (base.predict(x, t, base.encode_text(CAPTIONS), [CROP] * 2) - expected).abs().max() > 5e-3
+
+
+@each_base
+def test_a_preview_from_cached_text_is_the_stock_pipelines_picture(load, name):
+    """Guided, so it also shows that the empty caption is the absent negative prompt."""
+    entry = entry_of(name)
+    text, family = cached(load(*entry.text_encoders), [CAPTIONS[1], ""]), load(entry.denoiser, "vae")
+    latents = denoise(family, text, CPU, 64, steps=3, guidance=2.5, seed=7)
+
+    noise = torch.randn(latents.shape, generator=torch.Generator().manual_seed(7))
+    is_klein = entry.name == "flux2-klein"
+    start = Flux2KleinPipeline._patchify_latents(noise) if is_klein else as_the_scheduler_has(name, noise)
+    arguments = {"width": 64, "height": 64, "num_inference_steps": 3, "output_type": "pt", **guidance(name, 2.5)}
+    expected = load().pipeline(prompt=CAPTIONS[1], latents=start, **arguments).images
+    assert_close((family.decode_latents(latents) / 2 + 0.5).clamp(0, 1), expected)
+    assert decode(family, latents).size == (64, 64)
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "sd3-turbo"])
+def test_unused_layers_are_exactly_those_that_get_no_gradient(load, name):
+    family, entry = load(), entry_of(name)
+    parts = [entry.denoiser, *entry.trainable_encoders]
+    with torch.enable_grad():
+        family.predict(random_latents(family), TIMESTEPS, family.encode_text(CAPTIONS), CROPS).square().sum().backward()
+    weights = {key: weight for part in parts for key, weight in family.part(part).named_parameters(prefix=part)}
+    silent = {key for key, weight in weights.items() if weight.grad is None or not weight.grad.any()}
+    assert silent == {key for key in weights if is_unused(family, key)}
+    assert load("vae").unused_layers() == []
+
+
+@pytest.mark.parametrize(
+    ("precision", "weights"), [("bf16", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)]
+)
+@pytest.mark.parametrize("name", FLOW_FAMILIES)
+def test_it_trains_and_previews_in_half_precision(load, name, precision, weights):
+    entry, device = entry_of(name), Device(CPU.place, "CPU", precision)
+    exact, half = load(), load(entry.denoiser, "vae", dtype=weights)
+    x, text = random_latents(exact), exact.encode_text(CAPTIONS)
+    expected = exact.predict(x, TIMESTEPS, text, CROPS)
+    text = {key: each.to(device.dtype) if each.is_floating_point() else each for key, each in text.items()}
+
+    half.part(entry.denoiser).enable_gradient_checkpointing()
+    with torch.enable_grad():
+        with device.autocast():
+            prediction = half.predict(x, TIMESTEPS, text, CROPS)
+        prediction.float().square().mean().backward()
+    assert prediction.dtype == device.dtype
+    assert (prediction - expected).norm() < 0.05 * expected.norm()
+    assert denoise(half, text, device, 64, steps=2, guidance=2, seed=0).isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["sd3", "flux1"])
+def test_clip_runs_beside_a_cached_t5(load, name):
+    entry, whole = entry_of(name), load().encode_text(CAPTIONS)
+    frozen, live = cached(load(*entry.frozen_encoders), CAPTIONS), load(*entry.trainable_encoders).encode_text(CAPTIONS)
+    assert frozen.keys().isdisjoint(live)
+    assert_close(frozen | live, whole)
+
+
+@pytest.mark.parametrize("name", ["sd3"])
+def test_the_two_clips_of_sd3_keep_their_own_adapters(load, name):
+    ours, stock = load(), load()
+    tensors = add_random_lora(ours, name)
+    assert {key.partition(".")[0] for key in tensors} == {"transformer", "text_encoder", "text_encoder_2"}
+    plain = stock.encode_text(CAPTIONS)
+    stock.pipeline.load_lora_weights(tensors)
+    loaded = stock.encode_text(CAPTIONS)
+    assert_close(loaded, ours.encode_text(CAPTIONS))
+    assert [key for key in plain if torch.equal(plain[key], loaded[key])] == ["t5"]

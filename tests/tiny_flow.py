@@ -184,18 +184,52 @@ def z_image(distilled=False):
     )
 
 
+def krea2(distilled=False):
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 16}
+    encoder = transformers.Qwen3VLConfig(
+        text_config=_language(3, head_dim=8, rope_parameters=rope),
+        vision_config=vision | {"num_position_embeddings": 4, "deepstack_visual_indexes": []},
+    )
+    return diffusers.Krea2Pipeline(
+        transformer=diffusers.Krea2Transformer2DModel(
+            in_channels=4 * CHANNELS,
+            num_layers=2,
+            num_key_value_heads=1,
+            intermediate_size=32,
+            text_hidden_dim=LANGUAGE_WIDTH,
+            num_text_layers=2,
+            text_num_attention_heads=2,
+            text_num_key_value_heads=2,
+            text_intermediate_size=16,
+            num_layerwise_text_blocks=1,
+            num_refiner_text_blocks=1,
+            axes_dims_rope=(4, 6, 6),
+            **HEADS,
+        ),
+        scheduler=_scheduler(use_dynamic_shifting=True, max_image_seq_len=6400),
+        vae=_qwen_vae(),
+        text_encoder=transformers.Qwen3VLModel(encoder),
+        tokenizer=_qwen_tokenizer(),
+        text_encoder_select_layers=(1, 2),
+        is_distilled=distilled,
+    )
+
+
 PIPELINES = {
     "sd3": sd3,
     "flux1": flux1,
     "flux2-klein": flux2_klein,
     "qwen-image": qwen_image,
     "z-image": z_image,
+    "krea2": krea2,
 }
 DISTILLED = {
     "sd3-turbo": "sd3",
     "flux1-schnell": "flux1",
     "flux2-klein-distilled": "flux2-klein",
     "z-image-turbo": "z-image",
+    "krea2-turbo": "krea2",
 }
 """The family of each few-step base."""
 

@@ -309,6 +309,36 @@ FAMILIES = {
             header_has=("cap_pad_token", "layers.0.adaLN_modulation.0.weight"),
             bases=(KnownBase("Tongyi-MAI/Z-Image", APACHE), KnownBase("Tongyi-MAI/Z-Image-Turbo", APACHE)),
         ),
+        FamilyEntry(
+            name="krea2",
+            title="Krea 2",
+            example_base="krea/Krea-2-Raw",
+            pipeline="Krea2Pipeline",
+            flow=True,
+            denoiser="transformer",
+            text_encoders=("text_encoder",),
+            frozen_encoders=("text_encoder",),
+            caption_tokens=(512,),
+            vae="AutoencoderKLQwenImage",
+            packing=4,
+            resolution=1024,
+            guidance=4.5,
+            steps=28,
+            distilled=Distilled(
+                _says_distilled,
+                Sampling(0.0, 8),
+                HubFile("ostris/krea2_turbo_training_adapter", "krea2_turbo_training_adapter_v1.safetensors"),
+            ),
+            adamw_rates=FLOW_RATES,
+            modelspec=("Krea-2",) * 2,
+            kohya_version=("krea2",) * 2,
+            implementation="https://github.com/krea-ai/krea-2",
+            header_has=("txtfusion.projector.weight",),
+            bases=(
+                KnownBase("krea/Krea-2-Raw", "krea-2-community-license", gated=True),
+                KnownBase("krea/Krea-2-Turbo", "krea-2-community-license", gated=True),
+            ),
+        ),
     )
 }
 

@@ -26,7 +26,7 @@ CROP = centre_crop(SIZE, SIZE)
 CROPS = [CROP, centre_crop(Size(500, 200), SIZE)]
 CAPTIONS = ["a dog", "a much longer caption, with a comma and a tail"]  # Z-Image pads them to 32 and 64 tokens.
 TIMESTEPS = torch.tensor([10.0, 900.0])
-GUIDANCE_OFF_AT_ZERO = ("z-image",)
+GUIDANCE_OFF_AT_ZERO = ("z-image", "krea2")
 
 
 @pytest.fixture

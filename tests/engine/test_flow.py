@@ -166,6 +166,7 @@ FLUX2_KEYS = ["single_stream_modulation.lin.weight", "txt_in.weight"]
         ([*FLUX2_KEYS, "guidance_in.in_layer.weight"], None),
         (["txt_norm.weight", "txt_in.weight", "transformer_blocks.0.img_mod.1.weight"], "Qwen-Image"),
         (["cap_pad_token", "layers.0.adaLN_modulation.0.weight"], "Z-Image"),
+        (["txtfusion.projector.weight"], "Krea-2-Raw"),
         (["input_blocks.0.0.weight"], None),
     ],
 )

@@ -29,6 +29,7 @@ REAL = {
     "flux2-klein-9b": ("flux2-klein", "Flux2", KLEIN_9B | UNGUIDED, 9.1, 8 * 8 + 24 * 2, 8 * 12 + 24 * 2),
     "qwen-image": ("qwen-image", "QwenImage", {"num_layers": 60}, 20.4, 60 * 8 - 2, 60 * 12 - 4),
     "z-image": ("z-image", "ZImage", {"dim": 3840, "n_layers": 30, "n_refiner_layers": 2}, 6.2, 34 * 4, 34 * 7),
+    "krea2": ("krea2", "Krea2", {"num_layers": 28, "num_attention_heads": 48}, 12.8, 32 * 5, 32 * 8),
 }
 
 QKV = "attn.to_q attn.to_k attn.to_v"
@@ -47,6 +48,10 @@ COMFYUI = {
         ("layers", "context_refiner", "noise_refiner"),
         "attention.to_q attention.to_k attention.to_v attention.to_out.0 "
         "feed_forward.w1 feed_forward.w2 feed_forward.w3",
+    ),
+    "krea2": dict.fromkeys(
+        ("transformer_blocks", "text_fusion.layerwise_blocks", "text_fusion.refiner_blocks"),
+        f"{QKV} attn.to_gate attn.to_out.0 ff.gate ff.up ff.down",
     ),
 }
 COMFYUI_CLIP = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.out_proj", "mlp.fc1", "mlp.fc2")

@@ -3,6 +3,7 @@
 from tinct_core.engine.families.base import Family
 from tinct_core.engine.families.flux1 import Flux1
 from tinct_core.engine.families.flux2_klein import Flux2Klein
+from tinct_core.engine.families.krea2 import Krea2
 from tinct_core.engine.families.qwen_image import QwenImage
 from tinct_core.engine.families.sd import StableDiffusion
 from tinct_core.engine.families.sd3 import StableDiffusion3
@@ -18,4 +19,5 @@ FAMILIES: dict[str, type[Family]] = {
     "flux2-klein": Flux2Klein,
     "qwen-image": QwenImage,
     "z-image": ZImage,
+    "krea2": Krea2,
 }

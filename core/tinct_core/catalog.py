@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
 
     name: str
     """The last part of its Hub id or path."""
-    index: Config
+    model_index: Config
     denoiser: Config
 
 
@@ -126,7 +126,7 @@ def _named_turbo(base: Evidence) -> bool:
 
 
 def _says_distilled(base: Evidence) -> bool:
-    return bool(base.index.get("is_distilled"))
+    return bool(base.model_index.get("is_distilled"))
 
 
 APACHE = "apache-2.0"

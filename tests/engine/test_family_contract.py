@@ -236,6 +236,16 @@ def test_it_trains_and_previews_in_half_precision(load, name, precision, weights
     assert denoise(half, text, device, 64, steps=2, guidance=2, seed=0).isfinite().all()
 
 
+@pytest.mark.parametrize("name", FLOW_FAMILIES)
+def test_time_reaches_a_half_precision_denoiser_unrounded(load, name):
+    family, given = load(dtype=torch.bfloat16), []
+    denoiser = family.part(entry_of(name).denoiser)
+    denoiser.register_forward_pre_hook(lambda _, a, named: given.extend([*a, *named.values()]), with_kwargs=True)
+    with Device(CPU.place, "CPU", "bf16").autocast():
+        family.predict(random_latents(family).bfloat16(), TIMESTEPS, family.encode_text(CAPTIONS), CROPS)
+    assert {each.dtype for each in given if torch.is_tensor(each) and each.ndim == 1} == {torch.float32}
+
+
 @pytest.mark.parametrize("name", ["sd3", "flux1"])
 def test_clip_runs_beside_a_cached_t5(load, name):
     entry, whole = entry_of(name), load().encode_text(CAPTIONS)

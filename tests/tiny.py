@@ -4,15 +4,19 @@ import torch
 from diffusers import (
     AutoencoderKL,
     DDIMScheduler,
+    DiffusionPipeline,
     EulerDiscreteScheduler,
     PNDMScheduler,
     StableDiffusionPipeline,
     StableDiffusionXLPipeline,
     UNet2DConditionModel,
 )
+from safetensors.torch import load_file, save_file
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
 from tinct_core.engine.demo_base import TEXT_WIDTH, letter_tokenizer, text_config
+from tinct_core.engine.single_file import write_single_file
+from tinct_core.models.folder import Folder
 
 BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 
@@ -87,3 +91,17 @@ def save(family, folder):
     torch.manual_seed(0)
     {"sd15": sd15, "sd2": sd2, "sdxl": sdxl}[family]().save_pretrained(folder)
     return folder
+
+
+def save_single_file(folder, path, dtype=torch.float32):
+    """The pipeline in `folder` as one checkpoint. A job takes it as `model.base`, with `folder` as `model.parts`."""
+    family = Folder("folder", str(folder)).family().name
+    write_single_file(DiffusionPipeline.from_pretrained(folder, dtype=dtype), family, path)
+    return path
+
+
+def rewrite(source, path, without=(), extra=None, metadata=None):
+    """A copy of a .safetensors file without the tensors whose names hold any of these, and with others."""
+    kept = {key: each.clone() for key, each in load_file(source).items() if not any(text in key for text in without)}
+    save_file(kept | (extra or {}), path, metadata)
+    return path

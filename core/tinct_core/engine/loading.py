@@ -1,6 +1,7 @@
 """A model's files on this machine, and loading just the parts of it that a stage needs."""
 
 import hashlib
+import importlib
 import json
 import math
 from collections import Counter
@@ -10,87 +11,125 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, EulerDiscreteScheduler
-from safetensors import safe_open
+from diffusers import AutoencoderKL
 
+from tinct_core.engine import schedulers
 from tinct_core.engine.families import FAMILIES
 from tinct_core.engine.families.base import Family
+from tinct_core.engine.single_file import empty_module, fill_from_file
 from tinct_core.errors import Failure
 from tinct_core.files import sha256
 from tinct_core.job import Model
 from tinct_core.models import Base, Source
-
-# These schedulers import scipy or torchsde. Training reads only the betas, which Euler shares.
-NEED_OTHER_PACKAGES = ("LMSDiscreteScheduler", "DPMSolverSDEScheduler")
+from tinct_core.models.header import stored_in, weights_under
 
 
 @dataclass(frozen=True)
 class ModelFiles:
     base: Base
     options: Model
-    folder: Path
-    vae_folder: Path | None
+    paths: Mapping[str, Path]
+    """Where each of the base's sources lies."""
     _hashes: dict[Path, str] = field(default_factory=dict)
 
     @classmethod
     def fetch(cls, base: Base, options: Model) -> "ModelFiles":
-        return cls(base, options, base.source.fetch("model.base"), base.vae.fetch("model.vae") if base.vae else None)
+        return cls(base, options, {name: source.fetch(name) for name, source in base.sources.items()})
+
+    @property
+    def folder(self) -> Path:
+        """The pipeline's folder, which for a single file may hold no weights."""
+        return self.paths[self.base.folder_field]
 
     def saved_at(self, folder: Path) -> "ModelFiles":
         """The same kind of model, as a whole pipeline in `folder`."""
         weights = [path.relative_to(folder).as_posix() for path in folder.glob("*/*.safetensors")]
-        source = Source(location=str(folder), revision=None, variant=None, weights=weights)
-        base = self.base.model_copy(update={"source": source, "vae": None})
-        return replace(self, base=base, folder=folder, vae_folder=None)
+        source = Source(location=str(folder), revision=None, weights=weights)
+        base = self.base.model_copy(update={"source": source, "parts": None, "vae": None})
+        return replace(self, base=base, paths={"model.base": folder})
 
     def load(self, parts: Mapping[str, torch.dtype], device: torch.device | None = None) -> Family:
         """The stock pipeline with these parts, frozen and in these formats, and with no other weights."""
-        family, entry = FAMILIES[self.base.family], self.base.entry
-        given: dict[str, Any] = {part: None for part in entry.weighted_parts if part not in parts}
-        if self.base.vae and "vae" in parts:
-            given["vae"] = AutoencoderKL.from_pretrained(
-                self.vae_folder, variant=self.base.vae.variant, use_safetensors=True, dtype=parts["vae"]
-            )
-        scheduler = json.loads((self.folder / "scheduler" / "scheduler_config.json").read_bytes())
-        if scheduler.get("_class_name") in NEED_OTHER_PACKAGES or scheduler.get("use_beta_sigmas"):
+        base, family = self.base, FAMILIES[self.base.family]
+        given: dict[str, Any] = {part: None for part in base.entry.weighted_parts if part not in parts}
+        for part, dtype in parts.items():
+            source, path = self._origin(part)
+            if source.is_file:
+                given[part] = self._from_file(part, dtype)
+            elif source is base.vae:
+                given[part] = AutoencoderKL.from_pretrained(
+                    path, variant=source.variant, use_safetensors=True, dtype=dtype
+                )
+        scheduler = self._scheduler_config()
+        if schedulers.needs_other_packages(scheduler):
             given["scheduler"] = None
         pipeline = family.pipeline_class.from_pretrained(
             self.folder,
-            variant=self.base.source.variant,
+            variant=base.sources[base.folder_field].variant,
             use_safetensors=True,
             dtype={**parts, "default": torch.float32},
             **family.without_extras,
             **given,
         )
-        if pipeline.scheduler is None:
-            pipeline.scheduler = EulerDiscreteScheduler.from_config(scheduler, use_beta_sigmas=False)
+        pipeline.scheduler = schedulers.scheduler_for(base, scheduler, pipeline.scheduler)
         pipeline.set_progress_bar_config(disable=True)
         for part in parts:
-            self._check_complete(part, getattr(pipeline, part))
+            if not self._origin(part)[0].is_file:
+                self._check_complete(part, getattr(pipeline, part))
             getattr(pipeline, part).requires_grad_(False).to(device)
         return family(pipeline, self.options)
+
+    def empty(self, part: str) -> Any:
+        """The part as its config describes it, without weights."""
+        library, name = self._index()[part]
+        config = json.loads(self.config_file(part).read_bytes())
+        return empty_module(getattr(importlib.import_module(library), name), config)
+
+    def _from_file(self, part: str, dtype: torch.dtype) -> torch.nn.Module:
+        source, path = self._origin(part)
+        module: torch.nn.Module = self.empty(part)
+        if wrong := fill_from_file(module, path, source.places[part], dtype):
+            raise Failure(
+                f"The {part} of {source.label} lacks {len(wrong)} of its weights or has them in another shape, "
+                f"such as {wrong[0]}; get it anew, or check model.parts."
+            )
+        return module
 
     def _check_complete(self, part: str, module: torch.nn.Module) -> None:
         """The loaders fill in missing weights at random. Sizes are compared, since old files use other names."""
         needed = Counter(parameter.numel() for parameter in module.parameters())
         if missing := needed - Counter(size for size, _ in self.stored_tensors(part)):
-            raise Failure(
-                f"The {part} of {self.base.source.label} lacks {missing.total()} of its weights; get it anew."
-            )
+            label = self._origin(part)[0].label
+            raise Failure(f"The {part} of {label} lacks {missing.total()} of its weights; get it anew.")
+
+    def _index(self) -> dict[str, Any]:
+        return dict(json.loads((self.folder / "model_index.json").read_bytes()))
+
+    def _scheduler_config(self) -> dict[str, Any]:
+        return dict(json.loads((self.folder / "scheduler" / "scheduler_config.json").read_bytes()))
+
+    def _origin(self, part: str) -> tuple[Source, Path]:
+        name = self.base.field_of(part)
+        return self.base.sources[name], self.paths[name]
 
     def _files_of(self, part: str) -> tuple[Path, list[Path]]:
-        """The part's folder, and its weights there."""
-        root, source, folder = self.folder, self.base.source, self.folder / part
-        if part == "vae" and self.base.vae and self.vae_folder:
-            root, source, folder = self.vae_folder, self.base.vae, self.vae_folder
-        return folder, [root / name for name in source.weights if (root / name).parent == folder]
+        """The folder of the part's config, and its weights."""
+        source, path = self._origin(part)
+        if source.is_file:
+            return self.folder / part, [path]
+        folder = path if source is self.base.vae else path / part
+        return folder, [path / name for name in source.weights if (path / name).parent == folder]
+
+    def config_file(self, part: str) -> Path:
+        return self._files_of(part)[0] / "config.json"
 
     def stored_tensors(self, part: str) -> Iterator[tuple[int, str]]:
         """The size and the format of each, from the files' headers."""
+        place = self._origin(part)[0].places.get(part)
         for path in self._files_of(part)[1]:
-            with safe_open(path, "pt") as file:
-                for tensor in map(file.get_slice, file.keys()):
-                    yield math.prod(tensor.get_shape()), tensor.get_dtype()
+            tensors, _ = stored_in(path)
+            for tensor in (weights_under(place.prefix, tensors) if place else tensors).values():
+                yield math.prod(tensor.shape), tensor.dtype
 
     def stored_dtype(self, part: str) -> torch.dtype:
         """The format in which loading this part rounds and copies nothing."""
@@ -99,11 +138,15 @@ class ModelFiles:
 
     def fingerprint(self, parts: Iterable[str] | None = None) -> str:
         """A hash of the weights and configs of these parts, or of all, wherever the model lies."""
-        index, entry = json.loads((self.folder / "model_index.json").read_bytes()), self.base.entry
+        index, entry = self._index(), self.base.entry
         contents: list[object] = [(key, value) for key, value in sorted(index.items()) if isinstance(value, bool)]
         for part in parts or [*entry.weighted_parts, *entry.tokenizers, "scheduler"]:
             folder, weights = self._files_of(part)
-            files = sorted(weights + [path for path in folder.iterdir() if path.suffix in (".json", ".txt")])
+            configs = [path for path in folder.iterdir() if path.suffix in (".json", ".txt")]
+            # A single file is not sorted among the configs, where its path would decide its place.
+            files = weights + sorted(configs) if self._origin(part)[0].is_file else sorted(weights + configs)
             self._hashes.update({path: sha256(path) for path in files if path not in self._hashes})
             contents.append([self._hashes[path] for path in files])
+            if part == "scheduler":
+                contents += schedulers.overrides(self.base, self._scheduler_config()).items()
         return hashlib.sha256(repr(contents).encode()).hexdigest()

@@ -1,6 +1,7 @@
 """A full fine-tune, as a diffusers folder."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 
@@ -8,25 +9,31 @@ import torch
 
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.formats import Format
+from tinct_core.engine.export.model_file import ModelFile
+from tinct_core.engine.export.whole import WholeModel
 from tinct_core.engine.families.base import Family
 from tinct_core.engine.hardware import Device
 from tinct_core.engine.imports import hidden
 from tinct_core.engine.loading import ModelFiles
-from tinct_core.engine.trainee import assemble
+from tinct_core.engine.single_file import fits_single_file
+from tinct_core.models.layouts import LAYOUTS
 from tinct_core.runs import Run
 
+log = logging.getLogger(__name__)
 
-class ModelFolder(Format):
+
+class ModelFolder(WholeModel):
     @property
     def name(self) -> str:
         return "model"
 
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
-        dtypes = self.predicting_parts(self.dtype) | {"vae": torch.float32}
-        trainee = assemble(self.run.job, self.model, dtypes, self.device)
-        trainee.use_weights((name, tensor.to(self.dtype)) for name, tensor in checkpoint.weights())
+        base, pipeline = self.model.base, self.trained(checkpoint, vae=torch.float32).pipeline
+        if base.parts:  # Its config is borrowed, perhaps from a model of another size.
+            size = base.resolution // pipeline.vae_scale_factor
+            getattr(pipeline, base.entry.denoiser).register_to_config(sample_size=size)
         with hidden("deepspeed"):  # Saving would load it, only to find that the model is not wrapped.
-            trainee.family.pipeline.save_pretrained(path)
+            pipeline.save_pretrained(path)
         for file in (path / "model_index.json", *path.glob("*/config.json")):
             config = json.loads(file.read_bytes())
             config.pop("_name_or_path", None)  # It would show the server's folders.
@@ -34,7 +41,7 @@ class ModelFolder(Format):
                 # Given no dtype, transformers follows this and diffusers takes fp32; a mixed pipeline crashes.
                 config["dtype"] = "float32"
             file.write_text(json.dumps(config, indent=2) + "\n")
-        for tokenizer in self.model.base.entry.tokenizers:
+        for tokenizer in base.entry.tokenizers:
             # As they came: transformers 5 saves no vocab.json and merges.txt, which its older releases need.
             shutil.rmtree(path / tokenizer)
             shutil.copytree(self.model.folder / tokenizer, path / tokenizer, copy_function=shutil.copyfile)
@@ -42,9 +49,14 @@ class ModelFolder(Format):
     def load_with_stock_loader(self, path: Path, dtype: torch.dtype) -> Family:
         return self.model.saved_at(path).load(self.predicting_parts(dtype) | {"vae": torch.float32})
 
-    def base_dtype(self, computing: torch.dtype) -> torch.dtype:
-        return self.dtype
-
 
 def full_formats(run: Run, model: ModelFiles, device: Device) -> list[Format]:
-    return [ModelFolder(run, model, device)]
+    formats: list[Format] = [ModelFolder(run, model, device)]
+    entry = model.base.entry
+    slots = LAYOUTS[entry.name].slots if entry.name in LAYOUTS else {}
+    if run.job.output.single_file and slots.keys() >= set(entry.weighted_parts):
+        if fits_single_file(model.empty(entry.denoiser), entry.name, entry.denoiser):
+            formats.append(ModelFile(run, model, device))
+        else:
+            log.warning("This %s has layers that the original layout lacks, so no single file is made.", entry.denoiser)
+    return formats

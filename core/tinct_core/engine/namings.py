@@ -1,0 +1,166 @@
+"""Between a module's own tensors and those of the original checkpoints, which ComfyUI and A1111 load.
+
+diffusers converts one way only. Its UNet and VAE converters are used; its CLIP converters miss spellings that are
+common in the wild, and tell SDXL's encoders apart by their widths.
+"""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.loaders.single_file_utils import LDM_UNET_KEY, convert_ldm_unet_checkpoint, convert_ldm_vae_checkpoint
+from torch import Tensor
+
+from tinct_core.models.layouts import Layout
+from tinct_core.models.source import Naming
+
+Tensors = dict[str, Tensor]
+
+UNET_NAMES = {
+    r"^conv_in\.": "input_blocks.0.0.",
+    r"^conv_norm_out\.": "out.0.",
+    r"^conv_out\.": "out.2.",
+    r"^time_embedding\.linear_1": "time_embed.0",
+    r"^time_embedding\.linear_2": "time_embed.2",
+    r"^add_embedding\.linear_1": "label_emb.0.0",
+    r"^add_embedding\.linear_2": "label_emb.0.2",
+    r"(resnets\.\d+)\.norm1": r"\1.in_layers.0",
+    r"(resnets\.\d+)\.conv1": r"\1.in_layers.2",
+    r"(resnets\.\d+)\.norm2": r"\1.out_layers.0",
+    r"(resnets\.\d+)\.conv2": r"\1.out_layers.3",
+    "time_emb_proj": "emb_layers.1",
+    "conv_shortcut": "skip_connection",
+    r"^mid_block\.resnets\.0": "middle_block.0",
+    r"^mid_block\.attentions\.0": "middle_block.1",
+    r"^mid_block\.resnets\.1": "middle_block.2",
+}
+VAE_NAMES = {
+    r"down_blocks\.": "down.",
+    r"up_blocks\.": "up.",
+    r"mid_block\.resnets\.0": "mid.block_1",
+    r"mid_block\.resnets\.1": "mid.block_2",
+    r"mid_block\.attentions\.0": "mid.attn_1",
+    r"resnets\.": "block.",
+    r"samplers\.0": "sample",
+    "conv_shortcut": "nin_shortcut",
+    "conv_norm_out": "norm_out",
+    "group_norm": "norm",
+    r"to_out\.0": "proj_out",
+    r"to_([qkv])\.": r"\1.",
+}
+EARLY_DIFFUSERS_VAE_NAMES = {r"\.(q)uery\.|\.(k)ey\.|\.(v)alue\.": r".to_\1\2\3.", r"\.proj_attn\.": ".to_out.0."}
+OPEN_CLIP_NAMES = {
+    r"^text_model\.": "",
+    r"^embeddings\.token_embedding": "token_embedding",
+    r"^embeddings\.position_embedding\.weight": "positional_embedding",
+    r"^final_layer_norm": "ln_final",
+    r"^encoder\.layers": "transformer.resblocks",
+    r"layer_norm([12])": r"ln_\1",
+    r"mlp\.fc1": "mlp.c_fc",
+    r"mlp\.fc2": "mlp.c_proj",
+    r"self_attn\.[qkv]_proj\.": "attn.in_proj_",
+    r"self_attn\.": "attn.",
+}
+PROJECTION = "text_projection"
+
+
+def _renamed(name: str, names: Mapping[str, str]) -> str:
+    for pattern, replacement in names.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _read_unet(stored: Tensors, unet: Any) -> Tensors:
+    return dict(convert_ldm_unet_checkpoint({LDM_UNET_KEY + key: each for key, each in stored.items()}, unet.config))
+
+
+def _write_unet(unet: Any, layout: Layout) -> Tensors:
+    """The original numbers the blocks of each side in one row, and the modules within a block too."""
+    blocks, rows = {}, {"input_blocks": 1, "output_blocks": 0}
+    for side, row in (("down_blocks", "input_blocks"), ("up_blocks", "output_blocks")):
+        for level, block in enumerate(getattr(unet, side)):
+            for layer in range(len(block.resnets)):
+                blocks[f"{side}.{level}.resnets.{layer}"] = f"{row}.{rows[row]}.0"
+                blocks[f"{side}.{level}.attentions.{layer}"] = f"{row}.{rows[row]}.1"
+                rows[row] += 1
+            if getattr(block, "upsamplers", None):
+                blocks[f"{side}.{level}.upsamplers.0"] = f"{row}.{rows[row] - 1}.{1 + hasattr(block, 'attentions')}"
+            if getattr(block, "downsamplers", None):
+                blocks[f"{side}.{level}.downsamplers.0.conv"] = f"{row}.{rows[row]}.0.op"
+                rows[row] += 1
+    names = UNET_NAMES | {rf"^{re.escape(own)}\.": f"{original}." for own, original in blocks.items()}
+    tensors = {}
+    for name, tensor in unet.state_dict().items():
+        is_projection = name.endswith(("proj_in.weight", "proj_out.weight"))
+        tensors[_renamed(name, names)] = tensor.flatten(1) if is_projection and layout.linear_projections else tensor
+    return tensors
+
+
+def _read_vae(stored: Tensors, vae: Any) -> Tensors:
+    if any(key.startswith("decoder.up_blocks.") for key in stored):
+        return {_renamed(key, EARLY_DIFFUSERS_VAE_NAMES): tensor for key, tensor in stored.items()}
+    return dict(convert_ldm_vae_checkpoint(stored, vae.config))
+
+
+def _write_vae(vae: Any, layout: Layout) -> Tensors:
+    last = len(vae.decoder.up_blocks) - 1
+    names = {rf"up_blocks\.{level}\.": f"up.{last - level}." for level in range(last + 1)} | VAE_NAMES
+    # The only matrices are the attention's, which were 1x1 convolutions.
+    return {
+        _renamed(name, names): tensor[..., None, None] if tensor.ndim == 2 else tensor
+        for name, tensor in vae.state_dict().items()
+    }
+
+
+def _read_clip(stored: Tensors, encoder: Any) -> Tensors:
+    return {name: stored[key] for name in encoder.state_dict() if (key := name.removeprefix("text_model.")) in stored}
+
+
+def _write_clip(encoder: Any, layout: Layout) -> Tensors:
+    tensors = {name.removeprefix("text_model."): tensor for name, tensor in encoder.state_dict().items()}
+    return tensors | {"embeddings.position_ids": torch.arange(encoder.config.max_position_embeddings)[None]}
+
+
+def _read_open_clip(stored: Tensors, encoder: Any) -> Tensors:
+    if PROJECTION in stored:  # Under this name it multiplies from the right; as a `.weight`, from the left.
+        stored = stored | {f"{PROJECTION}.weight": stored[PROJECTION].T}
+    tensors = {}
+    for name in encoder.state_dict():
+        if (key := _renamed(name, OPEN_CLIP_NAMES)) in stored:
+            third = re.search(r"\.([qkv])_proj\.", name)
+            tensors[name] = stored[key].chunk(3)["qkv".index(third[1])].clone() if third else stored[key]
+    return tensors
+
+
+def _write_open_clip(encoder: Any, layout: Layout) -> Tensors:
+    own, tensors = encoder.state_dict(), {}
+    for name, tensor in own.items():
+        if ".q_proj." in name:
+            tensor = torch.cat([own[name.replace(".q_proj.", f".{letter}_proj.")] for letter in "qkv"])
+        if not re.search(r"\.[kv]_proj\.", name):
+            tensors[_renamed(name, OPEN_CLIP_NAMES)] = tensor
+    if (projection := tensors.pop(f"{PROJECTION}.weight", None)) is not None:
+        tensors[PROJECTION] = projection.T
+    else:
+        # diffusers keeps SD 2's encoder only up to the layer that is read. Other programs count that layer from the
+        # end, so they need the last one back. Made of zeros, it passes its input on unchanged.
+        first, last = "transformer.resblocks.0.", f"transformer.resblocks.{encoder.config.num_hidden_layers}."
+        tensors |= {key.replace(first, last): torch.zeros_like(each) for key, each in tensors.items() if first in key}
+        tensors[PROJECTION] = torch.eye(encoder.config.hidden_size, dtype=encoder.dtype)
+    return tensors | {"logit_scale": torch.tensor(math.log(100), dtype=encoder.dtype)}
+
+
+class Conversion(NamedTuple):
+    read: Callable[[Tensors, Any], Tensors]
+    """From a file's tensors, without their prefix, to those of this module."""
+    write: Callable[[Any, Layout], Tensors]
+
+
+CONVERSIONS: dict[Naming, Conversion] = {
+    "unet": Conversion(_read_unet, _write_unet),
+    "vae": Conversion(_read_vae, _write_vae),
+    "clip": Conversion(_read_clip, _write_clip),
+    "open_clip": Conversion(_read_open_clip, _write_open_clip),
+}

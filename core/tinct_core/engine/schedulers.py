@@ -1,0 +1,41 @@
+"""The base's scheduler, made to agree with what the model predicts. Training, previews and exports all follow it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from diffusers import EulerDiscreteScheduler
+
+from tinct_core.models import Base
+
+# These schedulers import scipy or torchsde. Training reads only the betas, which Euler shares.
+NEED_OTHER_PACKAGES = ("LMSDiscreteScheduler", "DPMSolverSDEScheduler")
+NOISE_PROCESS = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas", "prediction_type")
+
+
+def overrides(base: Base, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Where the job or a single file says otherwise than the stored config."""
+    changes: dict[str, Any] = {}
+    if base.prediction != stored.get("prediction_type", "epsilon"):
+        changes["prediction_type"] = base.prediction
+    if base.zero_terminal_snr not in (None, bool(stored.get("rescale_betas_zero_snr"))):
+        changes["rescale_betas_zero_snr"] = base.zero_terminal_snr
+    return changes
+
+
+def needs_other_packages(stored: Mapping[str, Any]) -> bool:
+    return stored.get("_class_name") in NEED_OTHER_PACKAGES or bool(stored.get("use_beta_sigmas"))
+
+
+def scheduler_for(base: Base, stored: Mapping[str, Any], loaded: Any) -> Any:
+    """`loaded` is the pipeline's own, or None if that needs other packages."""
+    own, changes = stored if loaded is None else loaded.config, overrides(base, stored)
+    config = {key: value for key, value in own.items() if key[0] != "_"} | changes
+    if config.get("rescale_betas_zero_snr"):
+        # Many schedulers ignore this setting, and with the usual spacing none starts at the step of pure noise.
+        process = {key: config[key] for key in NOISE_PROCESS if key in config}
+        return EulerDiscreteScheduler(
+            **process, rescale_betas_zero_snr=True, timestep_spacing="trailing", steps_offset=1
+        )
+    if loaded is None:
+        return EulerDiscreteScheduler.from_config(config, use_beta_sigmas=False)
+    return type(loaded).from_config(config) if changes else loaded

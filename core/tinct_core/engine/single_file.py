@@ -1,0 +1,85 @@
+"""Reading one part from a single file, and writing a whole pipeline as one."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights  # type: ignore[import-untyped]
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tinct_core.engine.namings import CONVERSIONS
+from tinct_core.models.layouts import LAYOUTS, V_PREDICTION_KEY, ZERO_TERMINAL_SNR_KEY
+from tinct_core.models.source import Place
+
+
+def empty_module(model_class: Any, config: dict[str, Any]) -> Any:
+    """A model of diffusers or transformers, whose weights take no memory and have no values."""
+    with init_empty_weights(include_buffers=False):
+        if hasattr(model_class, "from_config"):
+            return model_class.from_config(config).eval()
+        return model_class(model_class.config_class.from_dict(config)).eval()
+
+
+def fill_from_file(module: torch.nn.Module, path: Path, place: Place, dtype: torch.dtype) -> list[str]:
+    """Gives an empty module its weights, or else names those that the file lacks or holds in another shape.
+
+    A tensor that is stored in `dtype` stays mapped from the file, and the others are converted one at a time.
+    """
+    with safe_open(path, "pt") as file:
+        keys = [key for key in file.keys() if key.startswith(place.prefix)]  # noqa: SIM118
+        stored = {key.removeprefix(place.prefix): file.get_tensor(key) for key in keys}
+    try:
+        found = CONVERSIONS[place.naming].read(stored, module)
+    except KeyError as error:
+        return [str(error.args[0])]
+    needed = module.state_dict()
+    if wrong := [name for name, empty in needed.items() if not _fits(found.get(name), empty)]:
+        return wrong
+    weights = {name: found[name].reshape(empty.shape).to(dtype).contiguous() for name, empty in needed.items()}
+    module.load_state_dict(weights, assign=True)
+    return []
+
+
+def _fits(tensor: Tensor | None, empty: Tensor) -> bool:
+    """A 1x1 convolution and a linear layer are the same, and files hold either."""
+    return tensor is not None and tensor.squeeze().shape == empty.squeeze().shape
+
+
+def fits_single_file(denoiser: Any, family: str, part: str) -> bool:
+    """The original layout has no names for some of what diffusers' models can have, such as a text projection."""
+    layout = LAYOUTS[family]
+    read, write = CONVERSIONS[layout.slots[part].naming]
+    try:
+        return read(write(denoiser, layout), denoiser).keys() == set(denoiser.state_dict())
+    except (KeyError, TypeError):
+        return False
+
+
+def write_single_file(pipeline: Any, family: str, path: Path, metadata: Mapping[str, str] | None = None) -> None:
+    """In the original layout, each part in the format that it has. The same weights always give the same bytes."""
+    layout = LAYOUTS[family]
+    tensors: dict[str, Tensor] = {}
+    for part, slot in layout.slots.items():
+        written = CONVERSIONS[slot.naming].write(getattr(pipeline, part), layout)
+        tensors |= {slot.prefixes[0] + key: tensor.contiguous() for key, tensor in written.items()}
+    scheduler = pipeline.scheduler.config
+    velocity = scheduler.get("prediction_type") == "v_prediction"
+    markers = {V_PREDICTION_KEY: velocity, ZERO_TERMINAL_SNR_KEY: scheduler.get("rescale_betas_zero_snr")}
+    tensors |= {key: torch.empty(0) for key, applies in markers.items() if applies}
+    stated = {"format": "pt", "modelspec.prediction_type": "v" if velocity else "epsilon"}
+    save_file(tensors, path, {**(metadata or {}), **stated})
+    _sort_metadata(path)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes it in a random order. In any order it has the same length."""
+    with path.open("r+b") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))

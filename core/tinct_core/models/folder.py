@@ -1,0 +1,118 @@
+"""A diffusers folder, on disk or on the Hub."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from tinct_core import hub
+from tinct_core.catalog import FAMILIES, FamilyEntry
+from tinct_core.errors import Refusal
+from tinct_core.job import HUB_ID
+from tinct_core.models.header import is_single_file
+from tinct_core.models.source import CONFIG_PATTERNS, Prediction, Source, listed_files
+
+WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(\.(?P<variant>fp16))?(-\d+-of-\d+)?\.safetensors")
+
+
+class Folder:
+    """A model's configs on disk, and the names of all its files, downloaded or not."""
+
+    def __init__(self, field: str, location: str) -> None:
+        self.field, self.location = field, location
+        self.revision: str | None = None
+        if is_single_file(location):
+            raise self.refusal("is a single file; give a diffusers folder or a Hub id")
+        if Path(location).is_absolute():
+            self.path = Path(location)
+            if not self.path.is_dir():
+                raise self.refusal("is not a folder or a file; check the path, or give a Hub id such as owner/name")
+        elif HUB_ID.fullmatch(location):
+            self.path = hub.snapshot(field, location, CONFIG_PATTERNS)
+            self.revision = self.path.name
+        else:
+            raise self.refusal("is neither a Hub id such as owner/name nor an absolute path")
+
+    def refusal(self, cause: str) -> Refusal:
+        return Refusal.of(self.field, f"{self.location} {cause}")
+
+    def config(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.path / name).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            raise self.refusal(f"has no readable {name}, so it is not a whole diffusers folder") from None
+
+    def part_config(self, part: str) -> dict[str, Any]:
+        return self.config(f"{part}/config.json")
+
+    def source(self, parts: Sequence[str]) -> Source:
+        """Takes the full-precision weights, unless some part comes in fp16 alone."""
+        files = self._files()
+        found = [_weights_by_variant(files, part) for part in parts]
+        for part, variants in zip(parts, found, strict=True):
+            if not variants:
+                raise self.refusal(
+                    f"has no .safetensors weights for {part or 'the VAE'}. Tinct does not load .bin or .ckpt "
+                    "files, since a pickle can run code; save the model with diffusers' save_pretrained"
+                )
+        variant = None if all(None in variants for variants in found) else "fp16"
+        weights = [name for variants in found for name in variants.get(variant) or variants[None]]
+        if self.revision is None:
+            for name in weights:
+                self._check_whole(name)
+        return Source(location=self.location, revision=self.revision, variant=variant, weights=weights)
+
+    def family(self) -> FamilyEntry:
+        index = self.config("model_index.json")
+        for entry in FAMILIES.values():
+            if index.get("_class_name") == entry.pipeline and entry.matches(self.part_config(entry.denoiser)):
+                for part in (*entry.weighted_parts, *entry.tokenizers, "scheduler"):
+                    if (index.get(part) or [None])[0] not in ("diffusers", "transformers"):
+                        raise self.refusal(f"has no stock {part}, and Tinct runs no code that comes with a model")
+                for tokenizer in entry.tokenizers:
+                    self._check_vocabulary(tokenizer)
+                return entry
+        known = ", ".join(entry.title for entry in FAMILIES.values())
+        raise self.refusal(f"is a {index.get('_class_name')}; Tinct trains {known}")
+
+    def schedule(self) -> tuple[Prediction, bool]:
+        """What its scheduler takes the model to predict, and whether with zero terminal SNR."""
+        scheduler = self.config("scheduler/scheduler_config.json")
+        prediction = scheduler.get("prediction_type", "epsilon")
+        if "beta_schedule" not in scheduler or prediction not in ("epsilon", "v_prediction"):
+            raise self.refusal(
+                f"has a {scheduler.get('_class_name')} that predicts {prediction}; "
+                "Tinct trains epsilon and v-prediction on a beta schedule"
+            )
+        return prediction, bool(scheduler.get("rescale_betas_zero_snr"))
+
+    def _check_vocabulary(self, tokenizer: str) -> None:
+        self.config(f"{tokenizer}/tokenizer_config.json")
+        # Without these transformers makes an empty tokenizer, which reads every caption the same.
+        files = {path.name for path in (self.path / tokenizer).iterdir()}
+        if "tokenizer.json" not in files and not {"vocab.json", "merges.txt"} <= files:
+            raise self.refusal(f"has no vocabulary in {tokenizer}/; copy or download the whole folder again")
+
+    def _files(self) -> list[str]:
+        if self.revision and (listed := listed_files(self.location, self.revision)):
+            return listed
+        return [path.relative_to(self.path).as_posix() for glob in ("*", "*/*") for path in self.path.glob(glob)]
+
+    def _check_whole(self, name: str) -> None:
+        try:
+            with safe_open(self.path / name, "numpy"):
+                pass
+        except (SafetensorError, OSError):
+            raise self.refusal(f"has a cut-off or damaged {name}; download it again") from None
+
+
+def _weights_by_variant(files: Sequence[str], part: str) -> dict[str | None, list[str]]:
+    variants: dict[str | None, list[str]] = {}
+    for file in sorted(files):
+        folder, _, name = file.rpartition("/")
+        if folder == part and (match := WEIGHTS.fullmatch(name)):
+            variants.setdefault(match["variant"], []).append(file)
+    return variants

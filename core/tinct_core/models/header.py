@@ -1,0 +1,124 @@
+"""The header of a .safetensors file, on disk or on the Hub, and why a file has none."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx2
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from safetensors import SafetensorError, safe_open
+
+from tinct_core import hub
+from tinct_core.errors import Refusal
+from tinct_core.job import HUB_ID
+from tinct_core.models.source import Place, Source, listed_files
+
+PICKLES = (".ckpt", ".pt", ".pth", ".bin")
+SUFFIXES = (".safetensors", ".gguf", *PICKLES)
+HUB_FILE = re.compile(rf"(?P<repository>{HUB_ID.pattern})/(?P<name>([^./][^/]*/)*[^/]+\.(?i:safetensors))", re.ASCII)
+
+# What checkpoints keep beside a part's weights, often in another number format.
+NOT_WEIGHTS = re.compile(r"(position_ids|logit_scale|attn_mask)$|^(loss|model_ema)\.")
+
+IS_PICKLE = "is a pickle, which can run code when it is loaded; download the .safetensors version of the model"
+DAMAGED = "is cut off or damaged; download it again"
+BY_FIRST_BYTES = {
+    rb"(?s).{4}\0{4}\{": DAMAGED,
+    rb"PK\x03\x04|\x80[\x02-\x05]": IS_PICKLE,
+    rb"GGUF": "is a quantised GGUF file; download the .safetensors version of the model",
+    rb"version https://git-lfs": "is a git-lfs pointer, not the model; run `git lfs pull`, or download the file itself",
+    rb"(\xef\xbb\xbf)?\s*(<|\{\s*\")": (
+        "is a web page or a server's error, not a model; the site probably wanted a login, so download it again"
+    ),
+    rb"\Z": "is empty; download it again",
+}
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Header:
+    field: str
+    location: str
+    revision: str | None
+    tensors: Mapping[str, Stored]
+    metadata: Mapping[str, str]
+
+    def refusal(self, cause: str) -> Refusal:
+        return Refusal.of(self.field, f"{self.location} {cause}")
+
+    def source(self, places: dict[str, Place]) -> Source:
+        return Source(location=self.location, revision=self.revision, places=places)
+
+
+def is_single_file(location: str) -> bool:
+    """A file need have no suffix: a link into the Hub's cache ends at a bare hash."""
+    path = Path(location)
+    if path.is_absolute() and path.exists():
+        return path.is_file()
+    return location.lower().endswith(SUFFIXES)
+
+
+def stored_in(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors and the metadata."""
+    with safe_open(path, "numpy") as file:
+        slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        tensors = {key: Stored(tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
+        return tensors, file.metadata() or {}
+
+
+def weights_under(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """By their names without the prefix."""
+    within = {key.removeprefix(prefix): each for key, each in tensors.items() if key.startswith(prefix)}
+    return {key: each for key, each in within.items() if not NOT_WEIGHTS.search(key)}
+
+
+def read_header(field: str, location: str) -> Header:
+    if location.lower().endswith(PICKLES):
+        raise Refusal.of(field, f"{location} {IS_PICKLE}")
+    if Path(location).is_absolute():
+        return _from_disk(field, location, None, Path(location))
+    if match := HUB_FILE.fullmatch(location):
+        return _from_hub(field, match["repository"], match["name"])
+    cause = "is neither an absolute path nor a file on the Hub such as owner/name/model.safetensors"
+    raise Refusal.of(field, f"{location} {cause}")
+
+
+def _from_disk(field: str, location: str, revision: str | None, path: Path) -> Header:
+    try:
+        if not path.is_file():
+            raise Refusal.of(field, f"{location} is not a file; check the path")
+        with path.open("rb") as file:
+            start = file.read(256)
+        return Header(field, location, revision, *stored_in(path))
+    except SafetensorError:
+        causes = (cause for pattern, cause in BY_FIRST_BYTES.items() if re.match(pattern, start))
+        cause = next(causes, "is not a .safetensors file; check the path, or download it again")
+    except OSError as error:
+        cause = f"cannot be read: {error.strerror or error}"
+    raise Refusal.of(field, f"{location} {cause}")
+
+
+def _from_hub(field: str, repository: str, name: str) -> Header:
+    location, snapshot = f"{repository}/{name}", hub.snapshot(field, repository, [])
+    if (snapshot / name).exists():
+        return _from_disk(field, location, snapshot.name, snapshot / name)
+    if name not in (listed_files(repository, snapshot.name) or [name]):
+        raise Refusal.of(field, f"{repository} holds no {name}; check the file's name")
+    with hub.refusals(field, repository):
+        try:
+            remote = huggingface_hub.parse_safetensors_file_metadata(repository, name, revision=snapshot.name)
+        except hub_errors.SafetensorsParsingError:
+            cause = "is not a .safetensors file"
+        except (hub_errors.OfflineModeIsEnabled, httpx2.TransportError):
+            cause = "is not cached, and could not be had from the Hub; check the network"
+        else:
+            tensors = {key: Stored(tuple(each.shape), each.dtype) for key, each in remote.tensors.items()}
+            return Header(field, location, snapshot.name, tensors, remote.metadata)
+    raise Refusal.of(field, f"{location} {cause}")

@@ -1,0 +1,125 @@
+"""From the job's `[model]` table to a base, or a refusal."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tinct_core.catalog import FamilyEntry
+from tinct_core.errors import Refusal
+from tinct_core.job import Model
+from tinct_core.models import single_file
+from tinct_core.models.folder import Folder
+from tinct_core.models.header import Header, is_single_file, read_header
+from tinct_core.models.layouts import LAYOUTS, ZERO_TERMINAL_SNR_KEY
+from tinct_core.models.source import Base, Prediction, Source
+
+SCALING_OF_SD_VAE = 0.18215
+
+
+def inspect_base(model: Model) -> tuple[Base, list[str]]:
+    """What the base is, and warnings about it. Downloads no weights."""
+    header = read_header("model.base", model.base) if is_single_file(model.base) else None
+    folder = _folder_for(header, model) if header else Folder("model.base", model.base)
+    if model.parts and not header:
+        raise Refusal.of("model.parts", "applies only where model.base is a single file; remove it")
+    entry = folder.family()
+    vae, warnings = _vae(model, folder, entry)
+
+    wanted = [part for part in entry.weighted_parts if part != "vae" or not vae]
+    file = single_file.checkpoint_source(header, entry, wanted, folder) if header else None
+    rest = folder.source([part for part in wanted if not (file and part in file.places)])
+    prediction, zero_terminal_snr = _schedule(model, header, folder, entry)
+    resolution = _native_resolution(folder.part_config(entry.denoiser))
+    if file and not model.parts and prediction == "epsilon":
+        resolution = LAYOUTS[entry.name].epsilon_resolution or resolution
+    base = Base(
+        source=file or rest,
+        parts=rest if file else None,
+        vae=vae,
+        family=entry.name,
+        prediction=prediction,
+        zero_terminal_snr=zero_terminal_snr,
+        resolution=resolution,
+        text_layers=folder.part_config("text_encoder").get("num_hidden_layers", 12),
+    )
+    return base, [*warnings, *_warnings(base)]
+
+
+def _folder_for(header: Header, model: Model) -> Folder:
+    """The folder that completes a single file."""
+    entry = single_file.family_of(header)
+    try:
+        folder = Folder("model.parts", model.parts or entry.example_base)
+    except Refusal as refusal:
+        if model.parts:
+            raise
+        need = f"a single file needs the configs and tokenizers of a {entry.title} folder or Hub id, and the default"
+        raise Refusal.of("model.parts", f"{need}, {refusal.problems[0].message}") from None
+    if (other := folder.family()) is not entry:
+        raise folder.refusal(f"is {other.title} and model.base is {entry.title}; remove model.parts, or match them")
+    return folder
+
+
+def _vae(model: Model, folder: Folder, entry: FamilyEntry) -> tuple[Source | None, list[str]]:
+    """The VAE that replaces the base's own, and warnings about it."""
+    source, warnings = None, []
+    vae_folder, config = folder, folder.part_config("vae")
+    if model.vae and is_single_file(model.vae):
+        source = single_file.vae_source(read_header("model.vae", model.vae), folder)
+    elif model.vae:
+        own_scaling = config.get("scaling_factor", SCALING_OF_SD_VAE)
+        vae_folder = Folder("model.vae", model.vae)
+        config = vae_folder.config("config.json")
+        if config.get("_class_name") != "AutoencoderKL":
+            raise vae_folder.refusal("is not an AutoencoderKL")
+        if (scaling := config.get("scaling_factor", SCALING_OF_SD_VAE)) != own_scaling:
+            warnings.append(
+                f"model.vae scales latents by {scaling} and the base's own VAE by {own_scaling}; "
+                f"check that it was made for {entry.title}."
+            )
+        source = vae_folder.source([""])
+    takes, gives = folder.part_config(entry.denoiser).get("in_channels", 4), config.get("latent_channels", 4)
+    if takes != gives:
+        raise vae_folder.refusal(
+            f"does not fit: the denoiser takes {takes} channels and the VAE gives {gives}. "
+            "Use a text-to-image base (not one for inpainting) with a VAE of its family"
+        )
+    return source, warnings
+
+
+def _schedule(model: Model, header: Header | None, folder: Folder, entry: FamilyEntry) -> tuple[Prediction, bool]:
+    """The job's word comes before the file's, and the file's before the folder's."""
+    prediction, zero_terminal_snr = folder.schedule()
+    if header:
+        stated = single_file.stated_prediction(header)
+        if not stated and model.prediction == "auto" and LAYOUTS[entry.name].unmarked != prediction:
+            raise Refusal.of(
+                "model.prediction",
+                f'{model.base} does not say what it predicts; set this to "v_prediction" or "epsilon", as the '
+                "model's page says. SD 2 models for 768 px predict v, and most others epsilon",
+            )
+        prediction = stated or prediction
+        zero_terminal_snr = ZERO_TERMINAL_SNR_KEY in header.tensors or (zero_terminal_snr and not stated)
+    return (
+        prediction if model.prediction == "auto" else model.prediction,
+        zero_terminal_snr if model.zero_terminal_snr == "auto" else model.zero_terminal_snr,
+    )
+
+
+def _warnings(base: Base) -> Iterator[str]:
+    if base.parts and (
+        lacking := [part for part in LAYOUTS[base.family].slots if base.field_of(part) == "model.parts"]
+    ):
+        yield f"{base.source.label} holds no {' or '.join(lacking)}; that of {base.parts.label} is used."
+    if base.zero_terminal_snr and base.prediction == "epsilon":
+        yield (
+            "With zero terminal SNR, a model that predicts epsilon learns nothing at the last timestep; "
+            "check model.prediction and model.zero_terminal_snr."
+        )
+
+
+def _native_resolution(denoiser: Mapping[str, Any]) -> int:
+    size = denoiser.get("sample_size")
+    pixels = 8 * size if isinstance(size, int) else 512
+    # Early conversions of SD 1 wrongly say 256 px; its pipeline corrects them too.
+    least = 512 if denoiser.get("cross_attention_dim") == 768 else 64
+    return max(least, pixels // 32 * 32)

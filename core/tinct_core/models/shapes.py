@@ -1,0 +1,86 @@
+"""Whether a part in a single file has the size that a config describes, told without torch.
+
+A few tensors of each block stand for the rest. The engine checks every one as it loads them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count
+from typing import Any
+
+from tinct_core.models.header import Stored
+from tinct_core.models.source import Naming
+
+Config = Mapping[str, Any]
+Expected = Iterator[tuple[str, tuple[int, ...] | None]]
+"""Tensors' names and their first dimensions. None is for a tensor that only a larger model has."""
+
+
+def _unet(config: Config) -> Expected:
+    widths = config["block_out_channels"]
+
+    def by_level(key: str, default: int) -> list[Any]:
+        value = config.get(key, default)
+        return value if isinstance(value, list) else [value] * len(widths)
+
+    layers, text_widths = by_level("layers_per_block", 2), by_level("cross_attention_dim", 1280)
+    depths = by_level("transformer_layers_per_block", 1)
+
+    def block(name: str, level: int, kind: str, depth: int | list[int], layer: int) -> Expected:
+        yield f"{name}.0.out_layers.3.weight", (widths[level], widths[level])
+        depth = 0 if "CrossAttn" not in kind else depth if isinstance(depth, int) else depth[layer]
+        for index in range(depth + 1):
+            shape = (widths[level], text_widths[level]) if index < depth else None
+            yield f"{name}.1.transformer_blocks.{index}.attn2.to_k.weight", shape
+
+    yield "input_blocks.0.0.weight", (widths[0], config.get("in_channels", 4))
+    if added := config.get("projection_class_embeddings_input_dim"):
+        yield "label_emb.0.0.weight", (config.get("time_embedding_dim") or 4 * widths[0], added)
+    for level, kind in enumerate(config["down_block_types"]):
+        for layer in range(layers[level]):
+            yield from block(
+                f"input_blocks.{sum(layers[:level]) + level + layer + 1}", level, kind, depths[level], layer
+            )
+    if middle := config.get("mid_block_type", "UNetMidBlock2DCrossAttn"):
+        yield from block("middle_block", -1, middle, depths[-1], 0)
+    numbers, up_depths = count(), config.get("reverse_transformer_layers_per_block") or depths[::-1]
+    for level, kind, depth in zip(reversed(range(len(widths))), config["up_block_types"], up_depths, strict=True):
+        for layer in range(layers[level] + 1):
+            yield from block(f"output_blocks.{next(numbers)}", level, kind, depth, layer)
+    yield f"output_blocks.{next(numbers)}.0.out_layers.3.weight", None
+
+
+def _vae(config: Config) -> Expected:
+    """These have the same names in the original layout and in diffusers'."""
+    widths, latents = config["block_out_channels"], config.get("latent_channels", 4)
+    yield "decoder.conv_in.weight", (widths[-1], latents)
+    yield "decoder.conv_out.weight", (3, widths[0])
+    yield "encoder.conv_in.weight", (widths[0], 3)
+    yield "encoder.conv_out.weight", (2 * latents, widths[-1])
+
+
+def _text(config: Config, tokens: str, layer_name: str, spare_layers: int) -> Expected:
+    width, layers = config.get("hidden_size", 512), config.get("num_hidden_layers", 12)
+    yield tokens, (config.get("vocab_size", 49408), width)
+    for layer in range(layers):
+        yield layer_name.format(layer), (config.get("intermediate_size", 2048), width)
+    yield layer_name.format(layers + spare_layers), None
+
+
+EXPECTED: dict[Naming, Callable[[Config], Expected]] = {
+    "unet": _unet,
+    "vae": _vae,
+    "clip": lambda config: _text(config, "embeddings.token_embedding.weight", "encoder.layers.{}.mlp.fc1.weight", 0),
+    # SD 2's files keep a last layer that nothing reads, and that diffusers' config leaves out.
+    "open_clip": lambda config: _text(config, "token_embedding.weight", "transformer.resblocks.{}.mlp.c_fc.weight", 1),
+}
+
+
+def misfit(naming: Naming, config: Config, tensors: Mapping[str, Stored]) -> str | None:
+    """The first difference, in words."""
+    for key, expected in EXPECTED[naming](config):
+        found = tensors[key].shape[:2] if key in tensors else None
+        if found != expected:
+            if found is None or expected is None:
+                return f"it lacks {key}" if expected else f"it has more layers, such as {key}"
+            return f"{key} is {' x '.join(map(str, found))}, not {' x '.join(map(str, expected))}"
+    return None

@@ -1,0 +1,109 @@
+"""A base as it was found: what it is, and where each of its parts comes from."""
+
+import glob
+from pathlib import Path
+from typing import Literal
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from pydantic import BaseModel
+
+from tinct_core import hub
+from tinct_core.catalog import FAMILIES, FamilyEntry
+
+CONFIG_PATTERNS = ["model_index.json", "*config.json", "tokenizer*/*", "*.safetensors.index*.json"]
+
+Prediction = Literal["epsilon", "v_prediction"]
+Naming = Literal["unet", "vae", "clip", "open_clip"]
+
+
+def listed_files(repository: str, revision: str) -> list[str] | None:
+    """All that the repository holds, as the last download from it found."""
+    try:
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(repository, revision=revision)]
+    except hub_errors.CachedRepoTreeNotFoundError:
+        return None  # Offline, with a cache that an older client wrote.
+
+
+class Place(BaseModel):
+    """Where a part lies within a single file, and by which convention its tensors are named."""
+
+    prefix: str
+    naming: Naming
+
+
+class Source(BaseModel):
+    """A diffusers folder or a single file, and what training needs of it."""
+
+    location: str
+    revision: str | None
+    """The Hub commit, so that a resumed run gets the same weights. None for a local folder or file."""
+    variant: str | None = None
+    weights: list[str] = []
+    """The files that are read from a folder."""
+    places: dict[str, Place] = {}
+    """The parts that are read from a single file."""
+
+    @property
+    def is_file(self) -> bool:
+        return bool(self.places)
+
+    @property
+    def repository(self) -> str | None:
+        return "/".join(self.location.split("/")[:2]) if self.revision else None
+
+    @property
+    def label(self) -> str:
+        """Its name in exported files, which must not show the server's paths."""
+        return self.location if self.revision else Path(self.location).name
+
+    def configs(self, field: str) -> Path:
+        """The folder, with its configs and tokenizers. Downloads no weights."""
+        return self._download(field, CONFIG_PATTERNS)
+
+    def fetch(self, field: str) -> Path:
+        """The folder with its weights, or the file."""
+        if self.is_file and self.revision:
+            name = self.location.split("/", 2)[2]
+            return self._download(field, [glob.escape(name)]) / name
+        return self._download(field, [*CONFIG_PATTERNS, *self.weights])
+
+    def _download(self, field: str, patterns: list[str]) -> Path:
+        return hub.snapshot(field, self.repository, patterns, self.revision) if self.repository else Path(self.location)
+
+
+class Base(BaseModel):
+    source: Source
+    parts: Source | None = None
+    """The folder that completes a single file: configs, tokenizers, and the weights that the file lacks."""
+    vae: Source | None
+    family: str
+    prediction: Prediction
+    zero_terminal_snr: bool | None = None
+    """None in the manifests of earlier releases, where the scheduler's config decides."""
+    resolution: int
+    text_layers: int
+
+    @property
+    def entry(self) -> FamilyEntry:
+        return FAMILIES[self.family]
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """By the option that names each."""
+        named = {"model.base": self.source, "model.parts": self.parts, "model.vae": self.vae}
+        return {field: source for field, source in named.items() if source}
+
+    @property
+    def folder_field(self) -> str:
+        """Which of `sources` is the pipeline's folder."""
+        return "model.parts" if self.parts else "model.base"
+
+    def field_of(self, part: str) -> str:
+        """Which of `sources` this part comes from."""
+        if part == "vae" and self.vae:
+            return "model.vae"
+        return "model.base" if part in self.source.places else self.folder_field
+
+    def tokenizer_folder(self, name: str) -> Path:
+        return self.sources[self.folder_field].configs(self.folder_field) / name

@@ -10,7 +10,7 @@ import pytest
 import torch
 from diffusers import DiffusionPipeline, UNet2DConditionModel
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 from transformers import CLIPTextModelWithProjection
 
 from tests import tiny
@@ -69,7 +69,10 @@ def test_an_unpruned_file_with_old_names_loads_in_its_own_format(checkpoint, bas
         "first_stage_model.loss.logvar": torch.zeros(()),
         "cond_stage_model.transformer.text_model.embeddings.position_ids": torch.arange(77.0)[None] - 0.01,
     }
-    save_file(tensors, tmp_path / "old.SAFETENSORS")
+    content = save(tensors)
+    end = 8 + int.from_bytes(content[:8], "little")
+    unaligned = (end - 7).to_bytes(8, "little") + content[8:end] + b" " + content[end:]  # As early writers left it.
+    (tmp_path / "old.SAFETENSORS").write_bytes(unaligned)
     model = files(base=tmp_path / "old.SAFETENSORS", parts=bases("sd15"))
     assert {model.stored_dtype(part) for part in model.base.entry.weighted_parts} == {dtype}
     assert identical(loaded(model, dtype), loaded(files(base=bases("sd15")), dtype))
@@ -176,6 +179,7 @@ def test_a_full_fine_tunes_file_has_the_original_layout_and_is_the_next_base(tra
     run = train(family, **FULL)
     file = run.output / "model.safetensors"
     tensors = load_file(file)
+    assert file.stat().st_mode == (run.output / "README.md").stat().st_mode
     assert {key: tuple(tensors[key].shape) for key in SHAPES[family]} == SHAPES[family]
     assert ("v_pred" in tensors, "ztsnr" in tensors) == (family == "sd2", False)
     assert tensors[f"{UNET}out.2.weight"].dtype == torch.float16

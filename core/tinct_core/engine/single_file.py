@@ -71,7 +71,10 @@ def write_single_file(pipeline: Any, family: str, path: Path, metadata: Mapping[
     markers = {V_PREDICTION_KEY: velocity, ZERO_TERMINAL_SNR_KEY: scheduler.get("rescale_betas_zero_snr")}
     tensors |= {key: torch.empty(0) for key, applies in markers.items() if applies}
     stated = {"format": "pt", "modelspec.prediction_type": "v" if velocity else "epsilon"}
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would leave it readable by its owner alone.
     save_file(tensors, path, {**(metadata or {}), **stated})
+    path.chmod(mode)
     _sort_metadata(path)
 
 

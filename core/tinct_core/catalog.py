@@ -1,11 +1,9 @@
-"""The model families and the default recipes, as data."""
+"""The model families, as data."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-from tinct_core.job import Method
 
 Config = Mapping[str, Any]
 
@@ -78,6 +76,8 @@ class FamilyEntry:
     resolution: int | None = None
     """None where the denoiser's config has it, as `sample_size`."""
     steps: int = 25
+    guidance_arguments: str = "guidance_scale={}"
+    """How a call of its pipeline asks for guidance."""
     distilled: Distilled | None = None
     adamw_rates: tuple[float, float, float] = (1e-4, 5e-6, 2e-6)
     """The default for an adapter, for a full fine-tune, and for one with the text encoders."""
@@ -108,12 +108,22 @@ class FamilyEntry:
     def known_base(self, location: str) -> KnownBase | None:
         return next((base for base in self.bases if base.location.lower() == location.lower()), None)
 
-    def base_of_single_file(self, header: Collection[str]) -> KnownBase | None:
-        """The base whose configs fit a denoiser with these keys, or None if it is of another family."""
+    def base_of_single_file(self, header: Collection[str], file_name: str = "") -> KnownBase | None:
+        """The base whose configs fit a denoiser with these keys, or None if it is of another family.
+
+        A distilled base has the keys of its parent, so among those the file's name decides.
+        """
         keys = {key.removeprefix("model.diffusion_model.") for key in header}
         if not self.header_has or not keys.issuperset(self.header_has) or not keys.isdisjoint(self.header_lacks):
             return None
-        return next(base for base in self.bases if base.mark is None or base.mark in keys)
+        mark = next(base.mark for base in self.bases if base.mark is None or base.mark in keys)
+        alike = [base for base in self.bases if base.mark == mark]
+        named = [base for base in alike if _words(base.location.partition("/")[2]) <= _words(file_name)]
+        return max(named, key=lambda base: len(base.location), default=alike[0])
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+|\d+", name.lower()))
 
 
 def _is_sd2(config: Config) -> bool:
@@ -276,6 +286,7 @@ FAMILIES = {
             packing=4,
             resolution=1024,
             guidance=4.0,
+            guidance_arguments="true_cfg_scale={}, negative_prompt=''",
             steps=50,
             adamw_rates=FLOW_RATES,
             modelspec=("Qwen-Image",) * 2,
@@ -341,34 +352,3 @@ FAMILIES = {
         ),
     )
 }
-
-
-@dataclass(frozen=True)
-class OptimizerEntry:
-    rates: tuple[float, float, float]
-    """The default for an adapter, for a full fine-tune, and for one with the text encoders."""
-    checkpoint_bytes: int
-    """What one weight that trains takes in a checkpoint, with its state."""
-    elementwise: bool = True
-    """Whether each weight's update is its own, so that cutting tensors into shards changes nothing."""
-
-
-OPTIMIZERS = {
-    "adamw": OptimizerEntry((1e-4, 5e-6, 2e-6), 12),
-    "adamw8bit": OptimizerEntry((1e-4, 5e-6, 2e-6), 6, elementwise=False),
-    "adafactor": OptimizerEntry((1e-4, 5e-6, 2e-6), 5, elementwise=False),
-    "prodigy": OptimizerEntry((1.0, 1.0, 1.0), 20, elementwise=False),
-    "lion": OptimizerEntry((2e-5, 1e-6, 4e-7), 8),
-    "sgd": OptimizerEntry((1e-1, 5e-3, 2e-3), 4),
-}
-
-
-def default_learning_rate(optimizer: str, method: Method) -> float:
-    adapter, full, full_with_text = OPTIMIZERS[optimizer].rates
-    if method.kind != "full":
-        return adapter
-    return full_with_text if method.text_encoder else full
-
-
-def default_steps(pictures: int, batch_size: int) -> int:
-    return min(max(round(100 * pictures / batch_size), 500), 2000)

@@ -13,6 +13,7 @@ MAX_CAPTION_LENGTH = 10_000
 DATASET_PREFIX = "dataset:"
 PLACES = (".path", ".mask_path", ".start_from")
 """The options that say where the files lie which a run keeps a copy of."""
+MODEL_PLACES = ("base", "parts", "vae", "training_adapter")
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -43,6 +44,14 @@ def _colour(text: str) -> str:
     return text
 
 
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"is not attention, all-linear or a regular expression: {error}") from None
+    return text
+
+
 def _hub_id(text: str) -> str:
     if not HUB_ID.fullmatch(text):
         raise ValueError("must be a Hub id such as owner/name")
@@ -57,6 +66,7 @@ Side = Annotated[int, Field(ge=64, le=4096, multiple_of=32)]
 Sides = Side | Annotated[list[Side], Field(min_length=1, max_length=16)]
 
 UNET = Only("family", ("sd15", "sd2", "sdxl"))
+FLOW = Only("process", ("flow matching",))
 
 
 def sides(resolution: int | list[int]) -> list[int]:
@@ -67,7 +77,7 @@ class Model(Section):
     base: Location
     """The model to start from: a Hub id, a diffusers folder or a single .safetensors file."""
     parts: Location | None = None
-    """For a single-file base: the Hub id or diffusers folder with its configs and tokenizers. Default: the family's."""
+    """For a single-file base: the Hub id or diffusers folder with what the file lacks. Default: the family's."""
     vae: Location | None = None
     """A VAE to use in place of the base's: a Hub id, a diffusers folder or a .safetensors file."""
     prediction: Annotated[Literal["auto", "epsilon", "v_prediction"], UNET] = "auto"
@@ -78,8 +88,10 @@ class Model(Section):
     """Which text encoder layer is read, counted from the end as in kohya_ss and A1111: 1 is the last."""
     caption_tokens: Annotated[int, UNET] = Field(default=225, ge=75, le=3000, multiple_of=75)
     """The most tokens of a caption that CLIP reads, in as many chunks of 75 as the caption needs."""
-    quantize: Literal["auto", "none"] = "auto"
-    """How the frozen base is stored. `auto` is `none`."""
+    quantize: Literal["auto", "none", "fp8", "int8", "nf4"] = "auto"
+    """How the denoiser is stored under an adapter. It saves memory, and changes the result. `auto` is `none`."""
+    training_adapter: Annotated[Location, FLOW] = "auto"
+    """A frozen LoRA file that acts in training only, or `none`. `auto` is the one known for a distilled base."""
 
 
 class Data(Section):
@@ -136,21 +148,29 @@ class Prior(Section):
     """The weight of the class pictures' loss beside the subject's."""
 
 
-LORA = Only("method.kind", ("lora",))
+ADAPTER = Only("method.kind", ("lora", "dora", "loha", "lokr"))
 
 
 class Method(Section):
-    kind: Literal["lora", "full"] = "lora"
-    """Train a small adapter, or all of the model's weights."""
-    rank: Annotated[int, LORA] = Field(default=16, ge=1, le=1024)
+    kind: Literal["lora", "dora", "loha", "lokr", "full"] = "lora"
+    """Train a small adapter of this kind, or all of the model's weights."""
+    rank: Annotated[int, ADAPTER] = Field(default=16, ge=1, le=1024)
     """The adapter's rank."""
-    alpha: Annotated[float, LORA] = from_catalog(gt=0, le=4096)
+    alpha: Annotated[float, ADAPTER] = from_catalog(gt=0, le=4096)
     """The adapter's output is scaled by alpha / rank. Default: the rank."""
-    targets: Annotated[Literal["attention", "all-linear"], LORA] = "all-linear"
-    """The adapted layers: the attention projections, or those and the feed-forward layers."""
+    targets: Annotated[str, AfterValidator(_pattern), ADAPTER] = Field(
+        default="all-linear", min_length=1, max_length=1000
+    )
+    """`attention`, `all-linear` (that and feed-forward), or a regular expression searched for in each layer's name."""
+    conv_rank: Annotated[int | None, ADAPTER, UNET] = Field(default=None, ge=1, le=1024)
+    """Also adapt the UNet's convolution blocks (LoCon), their 3x3 layers at this rank."""
+    conv_alpha: Annotated[float | None, ADAPTER, UNET] = Field(default=None, gt=0, le=4096)
+    """The alpha of those layers. Default: `conv_rank`."""
+    factor: Annotated[int | None, Only("method.kind", ("lokr",))] = Field(default=None, ge=1, le=1024)
+    """The largest side of the small Kronecker factor; a lower one gives a larger adapter. Default: the most even."""
     text_encoder: bool = False
-    """Train the text encoders too."""
-    start_from: Annotated[Location | None, LORA] = None
+    """Train the CLIP text encoders too."""
+    start_from: Annotated[Location | None, Only("method.kind", ("lora",))] = None
     """A LoRA file to continue from. Its layers keep their own ranks and alphas."""
 
 
@@ -200,6 +220,7 @@ class OptimizerArgs(Section):
 
 
 HUBER = Only("train.loss", ("huber",))
+LOGIT_NORMAL = Only("train.timesteps", ("logit-normal",))
 
 
 class Train(Section):
@@ -240,8 +261,18 @@ class Train(Section):
     """With `snr`, that error is `huber_c` at pure noise and moves to 1 at the clean picture."""
     ema_decay: float = Field(default=0, ge=0, lt=1)
     """Preview, validate and export a running mean of the weights, with this decay; 0.99 is usual, and 0 is off."""
-    min_snr_gamma: float = Field(default=0, ge=0, le=100)
+    min_snr_gamma: Annotated[float, UNET] = Field(default=0, ge=0, le=100)
     """Min-SNR loss weighting; 5 is usual, and 0 is off."""
+    timesteps: Annotated[Literal["logit-normal", "uniform", "mode"], FLOW] = "logit-normal"
+    """How noise levels are drawn, before they are shifted."""
+    logit_mean: Annotated[float, FLOW, LOGIT_NORMAL] = Field(default=0, ge=-10, le=10)
+    """Above 0 favours noisy timesteps."""
+    logit_deviation: Annotated[float, FLOW, LOGIT_NORMAL] = Field(default=1, gt=0, le=10)
+    """Above 1 favours both ends."""
+    mode_scale: Annotated[float, FLOW, Only("train.timesteps", ("mode",))] = Field(default=1.29, ge=-1, le=1.75)
+    """Above 0 favours the middle."""
+    shift: Annotated[Literal["auto"] | Annotated[float, Field(gt=0, le=100)], FLOW] = "auto"
+    """Multiplies the odds of noise. `auto` is what the base's pipeline uses for each picture's size."""
     noise_offset: float = Field(default=0, ge=0, le=1)
     """The strength of noise that is the same across each latent channel; 0 is off."""
     max_grad_norm: float = Field(default=1.0, ge=0)
@@ -270,10 +301,10 @@ class Samples(Section):
     """What the previews show; `[]` turns them off. Default: the first picture's caption."""
     every: int = Field(default=200, ge=1, le=10_000_000)
     """Steps between previews. They are also drawn before the first step and after the last."""
-    steps: int = Field(default=25, ge=1, le=500)
-    """Denoising steps for one preview."""
+    steps: int = from_catalog(ge=1, le=500)
+    """Denoising steps for one preview. Default: the base's own."""
     guidance: float = from_catalog(ge=0, le=50)
-    """The guidance scale. Default: the family's own."""
+    """The guidance scale, in its pipeline's terms. Default: the base's own."""
 
 
 class Output(Section):
@@ -298,6 +329,8 @@ class Hardware(Section):
     """How the work is spread. `auto` is `zero2` with `offload`, `ddp` on several devices, and no wrapper on one."""
     offload: bool = False
     """Keep the optimizer's state in host memory. Needs a ZeRO strategy."""
+    offload_base: Annotated[bool, ADAPTER] = False
+    """Keep the denoiser's blocks in host memory, and bring each layer to the device when it is used."""
     precision: Literal["auto", Precision] = "auto"
     """The format of the arithmetic. `auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
     micro_batch: Literal["auto"] | Annotated[int, Field(ge=1, le=8192)] = "auto"

@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from tinct_core.errors import Refusal
 from tinct_core.files import read_text
-from tinct_core.job import DATASET_PREFIX, HUB_ID, Job
+from tinct_core.job import DATASET_PREFIX, HUB_ID, MODEL_PLACES, Job
+from tinct_core.models import HUB_FILE
 from tinct_core.options import Section, explain
 
 MAX_FILE_BYTES = 2**20
@@ -47,16 +48,20 @@ def load_job(path: Path) -> Job:
 
     folder = path.absolute().parent
     places: list[tuple[Section | None, str, Callable[[str, Path], str]]] = [
-        *((job.model, key, _hub_id_or_absolute) for key in ("base", "parts", "vae")),
+        *((job.model, key, _hub_id_or_absolute) for key in MODEL_PLACES),
         *((source, "path", _hub_id_or_absolute) for source in job.data),
         *((source, "mask_path", _absolute) for source in job.data),
         (job.prior, "path", _absolute),
         (job.method, "start_from", _absolute),
     ]
     for section, key, locate in places:
-        if (location := getattr(section, key, None)) and not location.startswith(DATASET_PREFIX):
+        if (location := getattr(section, key, None)) and not _is_a_word(key, location):
             setattr(section, key, locate(location, folder))
     return job
+
+
+def _is_a_word(key: str, location: str) -> bool:
+    return location.startswith(DATASET_PREFIX) or (key == "training_adapter" and location in ("auto", "none"))
 
 
 def _absolute(location: str, folder: Path) -> str:
@@ -68,4 +73,6 @@ def _absolute(location: str, folder: Path) -> str:
 
 def _hub_id_or_absolute(location: str, folder: Path) -> str:
     is_hub_id = HUB_ID.fullmatch(location) and not location.lower().endswith(FILES) and not (folder / location).exists()
-    return location if is_hub_id else _absolute(location, folder)
+    # A folder of that name beside the job makes a typo likelier than a repository.
+    is_hub_file = HUB_FILE.fullmatch(location) and not (folder / location.partition("/")[0]).exists()
+    return location if is_hub_id or is_hub_file else _absolute(location, folder)

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from tinct_core.data.scan import Picture, Skipped
 from tinct_core.job import Job
 from tinct_core.models import Base
+from tinct_core.models.lora import StartingLora
 
 FORMAT = 2
 
@@ -17,6 +18,7 @@ class Manifest(BaseModel):
     pictures: list[Picture]
     class_pictures: list[Picture]
     held_out: list[Picture] = []
+    start: StartingLora | None = None
     skipped: list[Skipped]
 
     @property
@@ -28,6 +30,7 @@ class Manifest(BaseModel):
         return {
             "data": [picture.content for picture in (*self.pictures, *self.held_out)],
             "prior.path": [picture.content for picture in self.class_pictures],
+            "method.start_from": [self.start.sha256] if self.start else [],
         }
 
     def steps(self, job: Job) -> int:

@@ -11,9 +11,10 @@ from tinct_core.data.review import Finding, review, summary
 from tinct_core.data.scan import Picture, Scanned, Scanner, Skipped
 from tinct_core.data.tokens import TokenLimit
 from tinct_core.errors import Refusal
-from tinct_core.job import Data, Job, sides
+from tinct_core.job import MODEL_PLACES, Data, Job, sides
 from tinct_core.manifest import FORMAT, Manifest
 from tinct_core.models import Base, inspect_base
+from tinct_core.models.lora import inspect_start
 from tinct_core.recipe import check_options, settle, warnings_about
 
 
@@ -77,10 +78,12 @@ class Plan:
 
 
 def make_plan(request: Job, access: Access) -> Plan:
-    for key in ("base", "parts", "vae"):
+    for key in MODEL_PLACES:
         access.check_model(f"model.{key}", getattr(request.model, key))
     base, warnings = inspect_base(request.model)
     check_options(request, base)
+    access.check_model("method.start_from", location := request.method.start_from)
+    start = inspect_start(location, base.entry) if location else None
     train = request.train.model_copy(update={"resolution": request.train.resolution or base.resolution})
     cache = access.settings.folder("cache")
 
@@ -99,6 +102,8 @@ def make_plan(request: Job, access: Access) -> Plan:
 
     sources = [*subjects, of_class]
     paths = {digest: path for source in sources for digest, path in source.paths.items()}
+    if start and location:
+        paths[start.sha256] = Path(location)
     used = {path for source in sources for path in source.used}
     skipped = {path: each for source in sources for path, each in source.skipped.items() if path not in used}
     pictures, held_out = hold_out(subjects, request)
@@ -107,6 +112,7 @@ def make_plan(request: Job, access: Access) -> Plan:
         base=base,
         pictures=pictures,
         held_out=held_out,
+        start=start,
         class_pictures=of_class.pictures,
         skipped=list(skipped.values()),
     )
@@ -116,4 +122,11 @@ def make_plan(request: Job, access: Access) -> Plan:
 
 
 def _token_limits(job: Job, base: Base) -> list[TokenLimit]:
-    return [TokenLimit("CLIP", job.model.caption_tokens, base.tokenizer_folder("tokenizer"))]
+    entry = base.entry
+    if not entry.flow:
+        return [TokenLimit("CLIP", job.model.caption_tokens, base.tokenizer_folder("tokenizer"))]
+    limits = {}  # SD3's two CLIPs count as one.
+    for encoder, tokenizer, tokens in zip(entry.text_encoders, entry.tokenizers, entry.caption_tokens, strict=True):
+        title, tokens = ("CLIP", tokens - 2) if encoder in entry.trainable_encoders else (encoder, tokens)
+        limits[title] = TokenLimit(title, tokens, base.tokenizer_folder(tokenizer))
+    return list(limits.values())

@@ -6,13 +6,14 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from tinct_core import catalog
+from tinct_core import defaults
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.job import Job
 from tinct_core.jobfile import parse_job
 from tinct_core.manifest import Manifest
 from tinct_core.migrations import keep_old_meanings
 from tinct_core.models import Base
+from tinct_core.models.lora import StartingLora
 from tinct_core.options import Only, Recipe, Section
 
 
@@ -30,7 +31,7 @@ def _options(section: Section, prefix: str = "") -> Iterator[tuple[str, Section,
 
 
 def _unmet(job: Job, base: Base) -> Iterator[tuple[str, Section, str, Only]]:
-    facts = options_of(job) | {"family": base.family}
+    facts = options_of(job) | {"family": base.family, "process": "flow matching" if base.entry.flow else "diffusion"}
     for name, section, key, field in _options(job):
         for only in field.metadata:
             if isinstance(only, Only) and facts[only.fact] not in only.values:
@@ -46,19 +47,42 @@ def check_options(job: Job, base: Base) -> None:
     ]
     if job.model.clip_skip > base.text_layers:
         problems.append(Problem("model.clip_skip", f"the text encoder has only {base.text_layers} layers"))
-    rates, encoders = job.train.text_encoder_learning_rate, len(base.entry.text_encoders)
-    if isinstance(rates, list) and len(rates) != encoders:
-        cause = f"{base.entry.title} has {encoders} text encoder(s); give one rate, or one for each"
-        problems.append(Problem("train.text_encoder_learning_rate", cause))
+    refuse_if_any(
+        [
+            *problems,
+            *_encoder_problems(job, base),
+            *_method_problems(job),
+            *_output_problems(job),
+            *_hardware_problems(job),
+        ]
+    )
+
+
+def _encoder_problems(job: Job, base: Base) -> Iterator[Problem]:
+    field, rates = "train.text_encoder_learning_rate", job.train.text_encoder_learning_rate
+    encoders = len(base.entry.trainable_encoders)
+    if job.method.text_encoder and not encoders:
+        cause = f"{base.entry.title}'s text encoder is a language model, and only CLIP can be trained; remove this"
+        yield Problem("method.text_encoder", cause)
+    elif isinstance(rates, list) and len(rates) != encoders:
+        yield Problem(
+            field, f"{base.entry.title} has {encoders} text encoder(s) to train; give one rate, or one for each"
+        )
     elif rates in (0, [0] * encoders):
-        cause = "is zero, so no encoder would train; raise it, or remove it and method.text_encoder"
-        problems.append(Problem("train.text_encoder_learning_rate", cause))
-    if job.train.optimizer == "prodigy" and rates is not None:
-        peak = job.train.learning_rate or catalog.default_learning_rate("prodigy", job.method)
-        if set(rates if isinstance(rates, list) else [rates]) - {0, peak}:
-            cause = "must be train.learning_rate or 0, since Prodigy finds one step size for all weights; remove it"
-            problems.append(Problem("train.text_encoder_learning_rate", cause))
-    refuse_if_any([*problems, *_output_problems(job), *_hardware_problems(job)])
+        yield Problem(field, "is zero, so no encoder would train; raise it, or remove it and method.text_encoder")
+    elif job.train.optimizer == "prodigy" and set(rates if isinstance(rates, list) else [rates]) - {
+        None,
+        0,
+        job.train.learning_rate or 1,
+    }:
+        yield Problem(field, "must be train.learning_rate or 0, since Prodigy finds one step size for all; remove it")
+
+
+def _method_problems(job: Job) -> Iterator[Problem]:
+    if job.method.kind == "full" and job.model.quantize not in ("auto", "none"):
+        yield Problem("model.quantize", "applies to a frozen base, and a full fine-tune has none; remove it")
+    if job.method.conv_alpha and not job.method.conv_rank:
+        yield Problem("method.conv_alpha", "applies only with method.conv_rank; set that, or remove this")
 
 
 def _output_problems(job: Job) -> Iterator[Problem]:
@@ -72,7 +96,7 @@ def _hardware_problems(job: Job) -> Iterator[Problem]:
     strategy, optimizer = job.hardware.chosen_strategy, job.train.optimizer
     if job.hardware.offload and not strategy.startswith("zero"):
         yield Problem("hardware.offload", f"does not work with {strategy}; use zero1, zero2, zero3 or auto")
-    if strategy not in ("single", "ddp") and not catalog.OPTIMIZERS[optimizer].elementwise:
+    if strategy not in ("single", "ddp") and not defaults.OPTIMIZERS[optimizer].elementwise:
         yield Problem(
             "train.optimizer",
             f"{optimizer} works on whole tensors and {strategy} cuts them up, which would change what is learned; "
@@ -85,6 +109,8 @@ def warnings_about(job: Job, manifest: Manifest) -> Iterator[str]:
     steps, ranks = manifest.steps(job), job.hardware.world_size
     if (views := steps * job.train.batch_size) < manifest.epoch_size:
         yield f"The run ends after {views} of the {manifest.epoch_size} views that make one epoch."
+    if manifest.start and job.method.rank not in manifest.start.ranks:
+        yield f"{manifest.start.name} keeps its rank of {manifest.start.ranks[0]}; method.rank is for layers it lacks."
     if job.train.warmup_steps > steps:
         yield f"The run ends after {steps} of its {job.train.warmup_steps} warm-up steps."
     if job.examples_per_step < ranks:
@@ -104,7 +130,10 @@ def settle(request: Job, manifest: Manifest) -> Job:
         if getattr(section, key) is None:
             setattr(section, key, value)
 
-    job.model.quantize = "none"
+    if job.model.quantize == "auto":
+        job.model.quantize = "none"
+    if start := manifest.start:
+        _continue(job, start, manifest.base)
     default(job.method, "alpha", float(job.method.rank))
     default(job.train, "resolution", manifest.base.resolution)
     if job.prior:
@@ -112,15 +141,18 @@ def settle(request: Job, manifest: Manifest) -> Job:
         if not job.prior.prompt and manifest.class_pictures_to_draw(job):
             cause = f"is required to draw class pictures, of which prior.path has {len(manifest.class_pictures)}"
             raise Refusal.of("prior.prompt", f'{cause}; give the class, such as "a photo of a dog"')
-    default(job.train, "learning_rate", catalog.default_learning_rate(job.train.optimizer, job.method))
+    default(
+        job.train, "learning_rate", defaults.default_learning_rate(job.train.optimizer, job.method, manifest.base.entry)
+    )
     default(job.train, "text_encoder_learning_rate", job.train.learning_rate)
     default(job.samples, "prompts", [manifest.pictures[0].caption])
-    default(job.samples, "guidance", manifest.base.entry.guidance)
+    default(job.samples, "guidance", manifest.base.sampling.guidance)
+    default(job.samples, "steps", manifest.base.sampling.steps)
     if job.train.epochs is None:
         default(
             job.train,
             "steps",
-            catalog.default_steps(len({(each.source, each.file) for each in manifest.pictures}), job.train.batch_size),
+            defaults.default_steps(len({(each.source, each.file) for each in manifest.pictures}), job.train.batch_size),
         )
 
     fields = job.model_dump(exclude_none=True)
@@ -129,11 +161,27 @@ def settle(request: Job, manifest: Manifest) -> Job:
     return parse_job(fields)
 
 
+def _continue(job: Job, start: StartingLora, base: Base) -> None:
+    """What the job leaves open follows the LoRA that it starts from."""
+    for key, value in (("rank", start.ranks[0]), ("text_encoder", bool(start.text_encoders))):
+        if key not in job.method.model_fields_set:
+            setattr(job.method, key, value)
+    rates = job.train.text_encoder_learning_rate
+    frozen = (
+        [part for part, rate in zip(base.entry.trainable_encoders, rates, strict=True) if not rate]
+        if isinstance(rates, list)
+        else []
+    )
+    if lost := [part for part in start.text_encoders if part in frozen or not job.method.text_encoder]:
+        cause = f"{start.name} adapts the {lost[0]}, and that would be lost; let it train too"
+        raise Refusal.of("train.text_encoder_learning_rate" if frozen else "method.text_encoder", cause)
+
+
 def learning_rates(job: Job, base: Base) -> dict[str, float]:
     """The peak rate of each part of the model that trains."""
     rates = {base.entry.denoiser: job.train.learning_rate}
     if job.method.text_encoder:
-        given, encoders = job.train.text_encoder_learning_rate, base.entry.text_encoders
+        given, encoders = job.train.text_encoder_learning_rate, base.entry.trainable_encoders
         rates |= zip(encoders, given if isinstance(given, list) else [given] * len(encoders), strict=True)
     return {part: rate for part, rate in rates.items() if rate}
 

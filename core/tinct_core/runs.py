@@ -155,6 +155,11 @@ class Run:
         numbers = ((path.name.removeprefix("step-"), path) for path in self.checkpoints.glob("step-*"))
         return dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))
 
+    @property
+    def start_file(self) -> Path | None:
+        """The run's own copy of `method.start_from`."""
+        return self.pictures / self.manifest.start.sha256 if self.manifest.start else None
+
     def picture_file(self, picture: Picture) -> Path:
         return self.pictures / picture.sha256
 

@@ -1,14 +1,13 @@
-"""Loading any family straight from its tiny pipeline, and finding the layers that an adapter gets."""
-
-import functools
-import re
+"""Loading any family with some of its parts, and finding the layers that an adapter gets."""
 
 import torch
 
 from tests import tiny_flow
 from tinct_core import catalog
-from tinct_core.engine import families
-from tinct_core.job import Model
+from tinct_core.engine.adapters.targets import chosen_layers
+from tinct_core.engine.loading import ModelFiles
+from tinct_core.job import Method, Model
+from tinct_core.models import inspect_base
 
 FLOW_FAMILIES = list(tiny_flow.PIPELINES)
 
@@ -17,31 +16,16 @@ def entry_of(name):
     return catalog.FAMILIES[tiny_flow.DISTILLED.get(name, name)]
 
 
-@functools.cache
-def folder_of(bases, name):
-    return tiny_flow.save(name, bases.folder / name) if entry_of(name).flow else bases(name)
-
-
 def loader(bases, name):
     """Gives `load`, where `load("vae")` is the family with that part alone, and `load()` has them all."""
-    entry, folder = entry_of(name), folder_of(bases, name)
-    family = families.FAMILIES[entry.name]
-
-    def load(*parts, dtype=torch.float32):
-        absent = {part: None for part in entry.weighted_parts if parts and part not in parts}
-        pipeline = family.pipeline_class.from_pretrained(folder, dtype=dtype, **family.without_extras, **absent)
-        pipeline.set_progress_bar_config(disable=True)
-        return family(pipeline, Model(base=str(folder)))
-
+    options = Model(base=str(bases(name)), training_adapter="none")
+    model = ModelFiles.fetch(inspect_base(options)[0], options)
+    assert model.base.entry is entry_of(name)
     torch.manual_seed(0)
-    return load
-
-
-def is_unused(family, name):
-    return name.startswith(tuple(f"{layer}." for layer in family.unused_layers()))
+    return lambda *parts, dtype=torch.float32: model.load(
+        dict.fromkeys(parts or model.base.entry.weighted_parts, dtype)
+    )
 
 
 def targeted(family, part, targets="all-linear"):
-    pattern = re.compile(rf".*\.({family.targets[targets]})")
-    layers = [name for name, _ in family.part(part).named_modules() if pattern.fullmatch(name)]
-    return [layer for layer in layers if not is_unused(family, f"{part}.{layer}.")]
+    return list(chosen_layers(family, part, Method(targets=targets)))

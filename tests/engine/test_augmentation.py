@@ -106,7 +106,7 @@ def test_the_loss_counts_only_where_the_mask_is_white_also_when_flipped(train, t
     else:
         Image.merge("RGBA", [*picture().split(), half_mask()]).save(folder / "0.png")
     run = train(data=[{"path": str(folder), "mask": kind, "flip": True}])
-    batches, trainee = batches_of(run, settings), build_trainee(run.job, model_of(run), CPU, None)
+    batches, trainee = batches_of(run, settings), build_trainee(run, model_of(run), CPU, None)
     examples = {each.crop.flipped: each for step in range(1, 9) for each in batches.examples.at(step)}
     for flipped in (False, True):
         batch = batches.collate([examples[flipped]])

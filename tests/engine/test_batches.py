@@ -37,7 +37,12 @@ def batches_of(run, settings):
     context = Context(run, settings.folder("cache"), model, CPU, Peers(), Reporter(run), Retreat())
     extra = [*run.manifest.class_pictures, *run.read(Drawn).pictures]
     objective = model.load({}).objective(run.job.train)
-    return Batches(Examples(run.job, run.manifest.pictures, extra), LatentCache(context), TextCache(context), objective)
+    return Batches(
+        Examples(run.job, run.manifest.pictures, extra),
+        LatentCache(context),
+        TextCache(context, model.base.entry.text_encoders),
+        objective,
+    )
 
 
 def count_calls(monkeypatch, owner, name):
@@ -134,7 +139,7 @@ def test_a_second_job_encodes_nothing_until_its_content_changes(train, photos, t
 
 def test_encoders_that_are_done_are_not_loaded_for_training(train):
     run = train("sdxl")
-    pipeline = build_trainee(run.job, model_of(run), CPU, None).family.pipeline
+    pipeline = build_trainee(run, model_of(run), CPU, None).family.pipeline
     assert (pipeline.text_encoder, pipeline.text_encoder_2, pipeline.vae) == (None, None, None)
 
 

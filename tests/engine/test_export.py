@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from diffusers import UNet2DConditionModel
+from diffusers import DiffusionPipeline, UNet2DConditionModel
 from huggingface_hub import ModelCard
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -17,8 +17,8 @@ from tinct_core.errors import Failure
 from tinct_core.runs import Report
 
 
-def verify_again(run, dtype=None):
-    return verify(formats_for(run, model_of(run), CPU), latest_checkpoint(run), run.output, dtype)
+def verify_again(run):
+    return verify(formats_for(run, model_of(run), CPU), latest_checkpoint(run), run.output)
 
 
 def tamper(file, change):
@@ -109,16 +109,16 @@ def test_the_verifier_fails_a_wrong_adapter(train, tampering):
 
 @pytest.mark.parametrize("kind", ["lora", "full"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_verifier_tells_right_from_wrong_in_half_precision_too(train, bases, kind, dtype):
-    """As on a card too small for the model in fp32."""
-    run = train(method={"kind": kind, "text_encoder": kind == "lora"})
-    assert verify_again(run, dtype).problems == []
+def test_the_verifier_tells_right_from_wrong_on_a_base_in_half_precision_too(train, bases, tmp_path, kind, dtype):
+    DiffusionPipeline.from_pretrained(bases("sd15"), dtype=dtype).save_pretrained(tmp_path / "half")
+    run = train(model={"base": str(tmp_path / "half")}, method={"kind": kind, "text_encoder": kind == "lora"})
+    assert run.read(Report).verification.error < 1e-4
     if kind == "lora":
         tamper(run.output / "model.safetensors", TAMPERINGS["alpha equal to rank"][0])
     else:
         file = "unet/diffusion_pytorch_model.safetensors"
         (run.output / "model" / file).write_bytes((bases("sd15") / file).read_bytes())
-    assert "prediction is" in " ".join(verify_again(run, dtype).problems)
+    assert "prediction is" in " ".join(verify_again(run).problems)
 
 
 @pytest.mark.parametrize("kind", ["lora", "full"])
@@ -161,10 +161,10 @@ def test_heavy_rounding_is_stated_and_exporting_again_in_fp32_ends_it(train):
 def test_a_card_too_small_for_the_verifier_does_not_fail_a_good_file(train, monkeypatch):
     probe = verification._probe
 
-    def on_a_small_card(family, exported, dtype):
+    def on_a_small_card(family, exported):
         if exported.device != CPU:
             raise torch.OutOfMemoryError
-        return probe(family, exported, dtype)
+        return probe(family, exported)
 
     monkeypatch.setattr(verification, "_probe", on_a_small_card)
     assert train(hardware={"precision": "bf16"}).read(Report).verified

@@ -3,10 +3,8 @@
 import pytest
 import torch
 from diffusers import DDIMScheduler, DiffusionPipeline, Flux2KleinPipeline, FluxPipeline
-from peft import LoraConfig, inject_adapter_in_model
-from safetensors.torch import save_file
 
-from tests.engine.families import FLOW_FAMILIES, entry_of, is_unused, loader, targeted
+from tests.engine.families import FLOW_FAMILIES, entry_of, loader
 from tests.engine.weights import CPU, model_of
 from tests.tiny_flow import DISTILLED
 from tinct_core.catalog import FAMILIES
@@ -15,7 +13,7 @@ from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.engine.families.base import collate_text
 from tinct_core.engine.hardware import Device
 from tinct_core.engine.sampling import decode, denoise
-from tinct_core.engine.trainee import build_trainee
+from tinct_core.engine.trainee import assemble
 from tinct_core.job import Train
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
@@ -144,46 +142,22 @@ def test_the_stock_scheduler_turns_our_target_into_the_clean_latents(load, name)
         assert_close(recovered, clean)
 
 
-def add_random_lora(family, name, targets="all-linear", rank=4, alpha=12):
-    """Gives the tensors of its file."""
-    entry, tensors = entry_of(name), {}
-    for part in (entry.denoiser, *entry.trainable_encoders):
-        layers = targeted(family, part, targets)
-        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=layers)
-        inject_adapter_in_model(config, family.part(part))
-        for layer in layers:
-            lora = family.part(part).get_submodule(layer)
-            down, up = lora.lora_A.default.weight, lora.lora_B.default.weight.normal_(std=0.05)
-            tensors |= family.lora_layout.tensors(family.adapter_key(part, layer), down, up, alpha, torch.float32)
-    return tensors
-
-
-@pytest.mark.parametrize("targets", ["attention", "all-linear"])
-@pytest.mark.parametrize("name", FLOW_FAMILIES)
-def test_an_adapter_with_alpha_unequal_to_rank_predicts_the_same_in_the_stock_pipeline(
-    load, name, targets, tmp_path, monkeypatch
-):
-    ours, base, stock = load(), load(), load().pipeline
-    save_file(add_random_lora(ours, name, targets), tmp_path / "model.safetensors")
-    stock.load_lora_weights(tmp_path, weight_name="model.safetensors")
-    text, plain = ours.encode_text(CAPTIONS), base.encode_text(CAPTIONS)
-    for x, t, expected in stock_steps(stock, name, monkeypatch):
-        assert_close(ours.predict(x, t, text, CROPS), expected)
-        assert (base.predict(x, t, plain, CROPS) - expected).abs().max() > 5e-3
-
-
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in FLOW_FAMILIES])
-def test_a_trained_adapter_predicts_the_same_in_the_stock_pipeline(train, bases, name, monkeypatch):
-    method = {"rank": 4, "alpha": 8, "text_encoder": True}
+@each_family
+def test_an_adapter_with_alpha_unequal_to_rank_predicts_the_same_in_the_stock_pipeline(train, bases, name, monkeypatch):
+    method = {"rank": 4, "alpha": 8, "text_encoder": bool(entry_of(name).trainable_encoders)}
     with torch.enable_grad():
         run = train(name, method=method, train={"learning_rate": 1e-2}, output={"dtype": "fp32"})
-    ours = build_trainee(run.job, model_of(run), CPU, latest_checkpoint(run)).family
-    base = build_trainee(run.job, model_of(run), CPU, None).family
+    base = loader(bases, name)()
+    ours = assemble(run, model_of(run), dict.fromkeys(entry_of(name).weighted_parts[:-1], torch.float32), CPU)
+    ours.use_weights(latest_checkpoint(run).weights())
+    ours = ours.family
     stock = DiffusionPipeline.from_pretrained(bases(name))
     stock.load_lora_weights(run.output, weight_name="model.safetensors")
+    for part in entry_of(name).trainable_encoders:  # Each keeps its own, also where two are of one class.
+        assert any(each.any() for key, each in getattr(stock, part).named_parameters() if "lora_B" in key)
 
     for x, t, expected in stock_steps(stock, name, monkeypatch):
-        torch.testing.assert_close(ours.predict(x, t, ours.encode_text(CAPTIONS), [CROP] * 2), expected)
+        assert_close(ours.predict(x, t, ours.encode_text(CAPTIONS), [CROP] * 2), expected)
         assert (base.predict(x, t, base.encode_text(CAPTIONS), [CROP] * 2) - expected).abs().max() > 5e-3
 
 
@@ -207,12 +181,14 @@ def test_a_preview_from_cached_text_is_the_stock_pipelines_picture(load, name):
 def test_unused_layers_are_exactly_those_that_get_no_gradient(load, name):
     family, entry = load(), entry_of(name)
     parts = [entry.denoiser, *entry.trainable_encoders]
+    for part in parts:
+        family.part(part).requires_grad_()
     with torch.enable_grad():
         family.predict(random_latents(family), TIMESTEPS, family.encode_text(CAPTIONS), CROPS).square().sum().backward()
     weights = {key: weight for part in parts for key, weight in family.part(part).named_parameters(prefix=part)}
     silent = {key for key, weight in weights.items() if weight.grad is None or not weight.grad.any()}
-    assert silent == {key for key in weights if is_unused(family, key)}
-    assert load("vae").unused_layers() == []
+    assert silent == {key for key in weights if not family.uses(key)}
+    assert load("vae").uses("vae.encoder")
 
 
 @pytest.mark.parametrize(
@@ -226,7 +202,7 @@ def test_it_trains_and_previews_in_half_precision(load, name, precision, weights
     expected = exact.predict(x, TIMESTEPS, text, CROPS)
     text = {key: each.to(device.dtype) if each.is_floating_point() else each for key, each in text.items()}
 
-    half.part(entry.denoiser).enable_gradient_checkpointing()
+    half.part(entry.denoiser).requires_grad_().enable_gradient_checkpointing()
     with torch.enable_grad():
         with device.autocast():
             prediction = half.predict(x, TIMESTEPS, text, CROPS)
@@ -252,15 +228,3 @@ def test_clip_runs_beside_a_cached_t5(load, name):
     frozen, live = cached(load(*entry.frozen_encoders), CAPTIONS), load(*entry.trainable_encoders).encode_text(CAPTIONS)
     assert frozen.keys().isdisjoint(live)
     assert_close(frozen | live, whole)
-
-
-@pytest.mark.parametrize("name", ["sd3"])
-def test_the_two_clips_of_sd3_keep_their_own_adapters(load, name):
-    ours, stock = load(), load()
-    tensors = add_random_lora(ours, name)
-    assert {key.partition(".")[0] for key in tensors} == {"transformer", "text_encoder", "text_encoder_2"}
-    plain = stock.encode_text(CAPTIONS)
-    stock.pipeline.load_lora_weights(tensors)
-    loaded = stock.encode_text(CAPTIONS)
-    assert_close(loaded, ours.encode_text(CAPTIONS))
-    assert [key for key in plain if torch.equal(plain[key], loaded[key])] == ["t5"]

@@ -107,7 +107,7 @@ def test_a_caption_is_stored_with_no_padding_that_a_mask_would_hide(bases, name)
 
 
 def test_the_catalogue_and_the_engine_have_the_same_families():
-    assert families.FAMILIES.keys() == catalog.FAMILIES.keys()
+    assert families.CLASSES.keys() == catalog.FAMILIES.keys()
     assert [name for name, entry in catalog.FAMILIES.items() if entry.flow] == FLOW_FAMILIES
     for entry in catalog.FAMILIES.values():
         assert entry.known_base(entry.example_base)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.engine.families import targeted
-from tinct_core.engine.families import FAMILIES
+from tinct_core.engine.families import family_class
 from tinct_core.job import Model
 
 SD3 = {"num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536, "pos_embed_max_size": 192}
@@ -58,7 +58,7 @@ COMFYUI_CLIP = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "sel
 
 
 def family_with(name, **parts):
-    return FAMILIES[name](SimpleNamespace(**{"transformer": None} | parts), Model(base="a/b"))
+    return family_class(name)(SimpleNamespace(**{"transformer": None} | parts), Model(base="a/b"))
 
 
 @pytest.mark.parametrize("base", REAL)

@@ -37,7 +37,7 @@ def test_micro_batch_checkpointing_and_previews_change_nothing(train, kind):
 
 def test_gradient_checkpointing_recomputes_in_the_denoiser_and_the_text_encoder(train):
     run = train(method={"text_encoder": True})
-    trainee = build_trainee(run.job, model_of(run), CPU, None)
+    trainee = build_trainee(run, model_of(run), CPU, None)
     trainee.enable_gradient_checkpointing()
     calls = []
     trainee.unet.mid_block.resnets[1].conv1.register_forward_pre_hook(lambda *_: calls.append("unet"))

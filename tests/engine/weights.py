@@ -21,7 +21,7 @@ def weights(run):
 
 def update(run):
     """All that training added to the weights, as one vector."""
-    start = build_trainee(run.job, model_of(run), CPU, None).trainable()
+    start = build_trainee(run, model_of(run), CPU, None).trainable()
     return torch.cat([(tensor - start[name].detach()).flatten() for name, tensor in sorted(weights(run).items())])
 
 

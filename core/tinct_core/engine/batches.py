@@ -12,7 +12,7 @@ from tinct_core.engine.cache import Encoded, LatentCache, TextCache
 from tinct_core.engine.chance import generator, normal
 from tinct_core.engine.examples import Example, Examples
 from tinct_core.engine.families.base import Conditioning
-from tinct_core.engine.objective import Diffusion, Noised
+from tinct_core.engine.objective import Noised, Objective
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,16 @@ class Batch:
     weights: Tensor
     crops: list[Crop]
     captions: list[str]
-    text: Conditioning | None
-    """None where the text encoders train, and so run in the forward pass."""
+    text: Conditioning
+    """From the encoders that do not train. The others run in the forward pass."""
 
 
 @dataclass
 class Batches:
     examples: Examples
     latents: LatentCache
-    text: TextCache | None
-    objective: Diffusion
+    text: TextCache
+    objective: Objective
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         encoded = [self.latents.get(example.picture, example.crop) for example in examples]
@@ -53,7 +53,7 @@ class Batches:
             ),
             crops=[example.crop for example in examples],
             captions=captions,
-            text=self.text.get(captions) if self.text else None,
+            text=self.text.get(captions),
         )
 
     def _noised(self, example: Example, encoded: Encoded) -> Noised:

@@ -12,12 +12,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
-from torch.nn.utils.rnn import pad_sequence
 
 from tinct_core.data.buckets import Crop, apply_crop
 from tinct_core.data.scan import Picture
 from tinct_core.engine.context import Context
-from tinct_core.engine.families.base import Conditioning
+from tinct_core.engine.families.base import Conditioning, collate_text
 from tinct_core.engine.hardware import release_memory
 from tinct_core.errors import Failure
 from tinct_core.files import atomic_file
@@ -87,34 +86,35 @@ def _channels(image: Image.Image, crop: Crop) -> Tensor:
 
 
 class TextCache:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    """What the given encoders make of each caption. With none given, that is nothing."""
+
+    def __init__(self, context: Context, encoders: Sequence[str]) -> None:
+        self._context, self._encoders = context, encoders
 
     @cached_property
     def key(self) -> tuple[object, ...]:
         """All that decides an embedding, other than its caption."""
         model, family = self._context.model, self._context.model.base.entry
-        weights = model.fingerprint([*family.text_encoders, *family.tokenizers])
-        return (
-            family.name,
-            weights,
-            model.options.clip_skip,
-            model.options.caption_tokens,
-            self._context.device.precision,
-        )
+        weights = model.fingerprint([*self._encoders, *family.tokenizers])
+        return family.name, weights, model.options.clip_skip, model.options.caption_tokens, self._dtype
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        """Language models and T5 overflow in fp16."""
+        dtype, family = self._context.device.dtype, self._context.model.base.entry
+        return torch.float32 if dtype == torch.float16 and family.frozen_encoders else dtype
 
     def _path(self, caption: str) -> Path:
         return entry(self._context.cache / "text", ".safetensors", self.key, caption)
 
     def get(self, captions: Sequence[str]) -> Conditioning:
-        stored = [load_file(self._path(caption)) for caption in captions]
-        return {name: pad_sequence([each[name] for each in stored], batch_first=True) for name in stored[0]}
+        return collate_text([load_file(self._path(caption)) for caption in captions]) if self._encoders else {}
 
     @torch.no_grad()
     def fill(self, captions: Iterable[str]) -> None:
-        context, model, device = self._context, self._context.model, self._context.device
-        if missing := _own_missing(context, {self._path(caption): caption for caption in captions}):
-            family = model.load(dict.fromkeys(model.base.entry.text_encoders, device.dtype), device.place)
+        context = self._context
+        if self._encoders and (missing := _own_missing(context, {self._path(each): each for each in captions})):
+            family = context.model.load_for_inference(self._encoders, context.device.place, self._dtype)
             for path, caption in context.reporter.each("encoding captions", missing):
                 _store(path, family.encode_text([caption]), repr(caption))
             del family

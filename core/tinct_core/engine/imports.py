@@ -21,7 +21,7 @@ def hidden(package: str) -> Iterator[None]:
 
 @contextmanager
 def never_collected() -> Iterator[None]:
-    """What imports make lives on anyway. Walking through it takes a quarter of their time, and slows each later pass."""
+    """What imports make lives on anyway. Walking through it takes a quarter of their time, and slows later passes."""
     gc.disable()
     try:
         yield

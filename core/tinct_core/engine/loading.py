@@ -10,13 +10,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
-from diffusers import AutoencoderKL
 
 from tinct_core.engine import schedulers
-from tinct_core.engine.families import FAMILIES
+from tinct_core.engine.families import family_class
 from tinct_core.engine.families.base import Family
 from tinct_core.engine.single_file import empty_module, fill_from_file
+from tinct_core.engine.storage import fits, for_inference
 from tinct_core.errors import Failure
 from tinct_core.files import sha256
 from tinct_core.job import Model
@@ -50,14 +51,14 @@ class ModelFiles:
 
     def load(self, parts: Mapping[str, torch.dtype], device: torch.device | None = None) -> Family:
         """The stock pipeline with these parts, frozen and in these formats, and with no other weights."""
-        base, family = self.base, FAMILIES[self.base.family]
+        base, family = self.base, family_class(self.base.family)
         given: dict[str, Any] = {part: None for part in base.entry.weighted_parts if part not in parts}
         for part, dtype in parts.items():
             source, path = self._origin(part)
             if source.is_file:
                 given[part] = self._from_file(part, dtype)
             elif source is base.vae:
-                given[part] = AutoencoderKL.from_pretrained(
+                given[part] = getattr(diffusers, base.entry.vae).from_pretrained(
                     path, variant=source.variant, use_safetensors=True, dtype=dtype
                 )
         scheduler = self._scheduler_config()
@@ -78,6 +79,19 @@ class ModelFiles:
                 self._check_complete(part, getattr(pipeline, part))
             getattr(pipeline, part).requires_grad_(False).to(device)
         return family(pipeline, self.options)
+
+    def load_for_inference(self, parts: Iterable[str], place: torch.device, dtype: torch.dtype) -> Family:
+        """As in training, the denoiser is quantised. What does not fit the device stays in host memory."""
+        stored = {part: self.stored_dtype(part) for part in parts}
+        size = sum(count * stored[part].itemsize for part in stored for count, _ in self.stored_tensors(part))
+        family, on_host = self.load(stored), not fits(size, place)
+        for part in stored:
+            if part == "vae":
+                family.part(part).float()
+            else:
+                quantize = self.options.quantize if part == self.base.entry.denoiser else "none"
+                for_inference(family.part(part), place, dtype, quantize, on_host=on_host)
+        return family
 
     def empty(self, part: str) -> Any:
         """The part as its config describes it, without weights."""
@@ -107,6 +121,9 @@ class ModelFiles:
 
     def _scheduler_config(self) -> dict[str, Any]:
         return dict(json.loads((self.folder / "scheduler" / "scheduler_config.json").read_bytes()))
+
+    def scheduler_changes(self) -> dict[str, Any]:
+        return schedulers.overrides(self.base, self._scheduler_config())
 
     def _origin(self, part: str) -> tuple[Source, Path]:
         name = self.base.field_of(part)
@@ -139,14 +156,25 @@ class ModelFiles:
     def fingerprint(self, parts: Iterable[str] | None = None) -> str:
         """A hash of the weights and configs of these parts, or of all, wherever the model lies."""
         index, entry = self._index(), self.base.entry
-        contents: list[object] = [(key, value) for key, value in sorted(index.items()) if isinstance(value, bool)]
+        contents: list[object] = [(key, value) for key, value in sorted(index.items()) if _is_a_setting(value)]
+        if not parts and self.base.training_adapter:
+            contents.append(self._hash(self.paths["model.training_adapter"]))
         for part in parts or [*entry.weighted_parts, *entry.tokenizers, "scheduler"]:
             folder, weights = self._files_of(part)
-            configs = [path for path in folder.iterdir() if path.suffix in (".json", ".txt")]
+            configs = [path for path in folder.iterdir() if path.suffix in (".json", ".txt", ".jinja")]
             # A single file is not sorted among the configs, where its path would decide its place.
             files = weights + sorted(configs) if self._origin(part)[0].is_file else sorted(weights + configs)
-            self._hashes.update({path: sha256(path) for path in files if path not in self._hashes})
-            contents.append([self._hashes[path] for path in files])
+            contents.append([self._hash(path) for path in files])
             if part == "scheduler":
-                contents += schedulers.overrides(self.base, self._scheduler_config()).items()
+                contents += self.scheduler_changes().items()
         return hashlib.sha256(repr(contents).encode()).hexdigest()
+
+    def _hash(self, path: Path) -> str:
+        if path not in self._hashes:
+            self._hashes[path] = sha256(path)
+        return self._hashes[path]
+
+
+def _is_a_setting(value: object) -> bool:
+    """model_index.json holds the pipeline's flags and layer numbers beside its parts' class names."""
+    return isinstance(value, bool) or (isinstance(value, list) and all(isinstance(each, int) for each in value))

@@ -7,9 +7,10 @@ common in the wild, and tell SDXL's encoders apart by their widths.
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from diffusers.loaders.single_file_utils import LDM_UNET_KEY, convert_ldm_unet_checkpoint, convert_ldm_vae_checkpoint
 from torch import Tensor
 
@@ -66,7 +67,7 @@ OPEN_CLIP_NAMES = {
 PROJECTION = "text_projection"
 
 
-def _renamed(name: str, names: Mapping[str, str]) -> str:
+def renamed(name: str, names: Mapping[str, str]) -> str:
     for pattern, replacement in names.items():
         name = re.sub(pattern, replacement, name)
     return name
@@ -76,7 +77,7 @@ def _read_unet(stored: Tensors, unet: Any) -> Tensors:
     return dict(convert_ldm_unet_checkpoint({LDM_UNET_KEY + key: each for key, each in stored.items()}, unet.config))
 
 
-def _write_unet(unet: Any, layout: Layout) -> Tensors:
+def unet_names(unet: Any) -> dict[str, str]:
     """The original numbers the blocks of each side in one row, and the modules within a block too."""
     blocks, rows = {}, {"input_blocks": 1, "output_blocks": 0}
     for side, row in (("down_blocks", "input_blocks"), ("up_blocks", "output_blocks")):
@@ -90,17 +91,20 @@ def _write_unet(unet: Any, layout: Layout) -> Tensors:
             if getattr(block, "downsamplers", None):
                 blocks[f"{side}.{level}.downsamplers.0.conv"] = f"{row}.{rows[row]}.0.op"
                 rows[row] += 1
-    names = UNET_NAMES | {rf"^{re.escape(own)}\.": f"{original}." for own, original in blocks.items()}
-    tensors = {}
+    return UNET_NAMES | {rf"^{re.escape(own)}\.": f"{original}." for own, original in blocks.items()}
+
+
+def _write_unet(unet: Any, layout: Layout) -> Tensors:
+    names, tensors = unet_names(unet), {}
     for name, tensor in unet.state_dict().items():
         is_projection = name.endswith(("proj_in.weight", "proj_out.weight"))
-        tensors[_renamed(name, names)] = tensor.flatten(1) if is_projection and layout.linear_projections else tensor
+        tensors[renamed(name, names)] = tensor.flatten(1) if is_projection and layout.linear_projections else tensor
     return tensors
 
 
 def _read_vae(stored: Tensors, vae: Any) -> Tensors:
     if any(key.startswith("decoder.up_blocks.") for key in stored):
-        return {_renamed(key, EARLY_DIFFUSERS_VAE_NAMES): tensor for key, tensor in stored.items()}
+        return {renamed(key, EARLY_DIFFUSERS_VAE_NAMES): tensor for key, tensor in stored.items()}
     return dict(convert_ldm_vae_checkpoint(stored, vae.config))
 
 
@@ -109,7 +113,7 @@ def _write_vae(vae: Any, layout: Layout) -> Tensors:
     names = {rf"up_blocks\.{level}\.": f"up.{last - level}." for level in range(last + 1)} | VAE_NAMES
     # The only matrices are the attention's, which were 1x1 convolutions.
     return {
-        _renamed(name, names): tensor[..., None, None] if tensor.ndim == 2 else tensor
+        renamed(name, names): tensor[..., None, None] if tensor.ndim == 2 else tensor
         for name, tensor in vae.state_dict().items()
     }
 
@@ -128,7 +132,7 @@ def _read_open_clip(stored: Tensors, encoder: Any) -> Tensors:
         stored = stored | {f"{PROJECTION}.weight": stored[PROJECTION].T}
     tensors = {}
     for name in encoder.state_dict():
-        if (key := _renamed(name, OPEN_CLIP_NAMES)) in stored:
+        if (key := renamed(name, OPEN_CLIP_NAMES)) in stored:
             third = re.search(r"\.([qkv])_proj\.", name)
             tensors[name] = stored[key].chunk(3)["qkv".index(third[1])].clone() if third else stored[key]
     return tensors
@@ -140,7 +144,7 @@ def _write_open_clip(encoder: Any, layout: Layout) -> Tensors:
         if ".q_proj." in name:
             tensor = torch.cat([own[name.replace(".q_proj.", f".{letter}_proj.")] for letter in "qkv"])
         if not re.search(r"\.[kv]_proj\.", name):
-            tensors[_renamed(name, OPEN_CLIP_NAMES)] = tensor
+            tensors[renamed(name, OPEN_CLIP_NAMES)] = tensor
     if (projection := tensors.pop(f"{PROJECTION}.weight", None)) is not None:
         tensors[PROJECTION] = projection.T
     else:
@@ -152,15 +156,22 @@ def _write_open_clip(encoder: Any, layout: Layout) -> Tensors:
     return tensors | {"logit_scale": torch.tensor(math.log(100), dtype=encoder.dtype)}
 
 
-class Conversion(NamedTuple):
-    read: Callable[[Tensors, Any], Tensors]
-    """From a file's tensors, without their prefix, to those of this module."""
-    write: Callable[[Any, Layout], Tensors]
+def _read_transformer(stored: Tensors, transformer: Any) -> Tensors:
+    convert = SINGLE_FILE_LOADABLE_CLASSES[type(transformer).__name__]["checkpoint_mapping_fn"]
+    return dict(convert(checkpoint=dict(stored), config=transformer.config))
 
 
-CONVERSIONS: dict[Naming, Conversion] = {
-    "unet": Conversion(_read_unet, _write_unet),
-    "vae": Conversion(_read_vae, _write_vae),
-    "clip": Conversion(_read_clip, _write_clip),
-    "open_clip": Conversion(_read_open_clip, _write_open_clip),
+READERS: dict[Naming, Callable[[Tensors, Any], Tensors]] = {
+    "unet": _read_unet,
+    "vae": _read_vae,
+    "clip": _read_clip,
+    "open_clip": _read_open_clip,
+    "transformer": _read_transformer,
+}
+"""From a file's tensors, without their prefix, to those of this module."""
+WRITERS: dict[Naming, Callable[[Any, Layout], Tensors]] = {
+    "unet": _write_unet,
+    "vae": _write_vae,
+    "clip": _write_clip,
+    "open_clip": _write_open_clip,
 }

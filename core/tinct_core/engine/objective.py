@@ -20,6 +20,8 @@ class Noised(NamedTuple):
     timestep: float
     target: Tensor
     weight: float
+    cleanness: float
+    """The signal's share of the amplitude, from 0 at pure noise to 1."""
 
 
 def _noise_like(clean: Tensor, chance: np.random.Generator, offset: float) -> Tensor:
@@ -46,7 +48,13 @@ class Diffusion:
         alpha = self.alphas_cumprod[int(timestep)]
         signal, sigma = alpha**0.5, (1 - alpha) ** 0.5
         target = signal * noise - sigma * clean if self.predicts_velocity else noise
-        return Noised(signal * clean + sigma * noise, timestep, target, self.weight(alpha / (1 - alpha)))
+        return Noised(
+            signal * clean + sigma * noise,
+            timestep,
+            target,
+            self.weight(alpha / (1 - alpha)),
+            signal / (signal + sigma),
+        )
 
     def weight(self, snr: float) -> float:
         gamma = self.min_snr_gamma
@@ -83,7 +91,7 @@ class Flow:
 
     def at(self, timestep: float, clean: Tensor, noise: Tensor) -> Noised:
         sigma = timestep / FLOW_TIMESTEPS
-        return Noised((1 - sigma) * clean + sigma * noise, timestep, noise - clean, 1.0)
+        return Noised((1 - sigma) * clean + sigma * noise, timestep, noise - clean, 1.0, 1 - sigma)
 
     def _unshifted(self, quantile: float) -> float:
         if self.distribution == "uniform" or quantile in (0, 1):

@@ -4,13 +4,15 @@ import hashlib
 import math
 import shutil
 
-from tinct_core.catalog import OPTIMIZERS
+from tinct_core.defaults import OPTIMIZERS
 from tinct_core.engine.checkpoint import latest_step
 from tinct_core.engine.context import Context
+from tinct_core.engine.hardware import DTYPES
 from tinct_core.engine.loading import ModelFiles
-from tinct_core.engine.trainee import Trainee
+from tinct_core.engine.methods import trains_base
+from tinct_core.engine.trainee import mapped_trainee
 from tinct_core.errors import Problem, Refusal, refuse_if_any
-from tinct_core.job import PLACES
+from tinct_core.job import MODEL_PLACES, PLACES
 from tinct_core.recipe import options_of
 from tinct_core.runs import Basis, Run
 
@@ -18,7 +20,7 @@ from tinct_core.runs import Basis, Run
 def check_base(context: Context) -> None:
     """A local base can be replaced between two attempts. One from the Hub is held to its commit."""
     run, base = context.run, context.model.base
-    if context.peers.is_first and not all(source.revision for source in (base.source, base.vae) if source):
+    if context.peers.is_first and not all(source.revision for source in base.sources.values()):
         if latest_step(run):
             require_same_base(run, context.model)
         run.write(Basis(fingerprint=context.model.fingerprint()))
@@ -29,20 +31,34 @@ def require_same_base(run: Run, model: ModelFiles) -> None:
         raise Refusal.of("model.base", "its files have changed since the run began; restore them, or start a new run")
 
 
-def check_disk(context: Context, trainee: Trainee) -> None:
-    run, options = context.run, context.run.job.train
-    if not context.peers.is_first:
-        return
-    one = sum(each.numel() for each in trainee.trainable().values()) * (
-        OPTIMIZERS[options.optimizer].checkpoint_bytes + 4 * bool(options.ema_decay)
-    )
-    stored = len(run.checkpoint_folders())
+def check_method(context: Context) -> None:
+    """Before anything slow: that the method fits the model, and what it makes fits the disk."""
+    if context.peers.is_first:
+        trainee = mapped_trainee(context.run, context.model, context.device)
+        _check_disk(context, sum(each.numel() for each in trainee.trainable().values()))
+
+
+def _check_disk(context: Context, trained: int) -> None:
+    run, model, options = context.run, context.model, context.run.job.train
+    one = trained * (OPTIMIZERS[options.optimizer].checkpoint_bytes + 4 * bool(options.ema_decay))
+    every, done = options.checkpoint_every, latest_step(run)
+    to_come = math.ceil(run.steps / every) - done // every if done < run.steps else 0
     # A new one is complete before the oldest goes.
-    most = min(options.keep_checkpoints + 1, math.ceil(run.steps / options.checkpoint_every)) - stored
-    free = shutil.disk_usage(run.path).free
-    if free < one * most:
-        cause = f"checkpoints take {one / 1e9:.1f} GB each, {most} more must fit, and {free / 1e9:.1f} GB are free"
-        raise Refusal.of("train.keep_checkpoints", f"{cause}; lower it, or free some space")
+    most = max(0, min(options.keep_checkpoints + 1 - len(run.checkpoint_folders()), to_come))
+    exported = trained
+    if trains_base(run.job):
+        copies = 2 if run.job.output.single_file and not model.base.entry.flow else 1
+        exported = copies * sum(
+            size for part in model.base.entry.weighted_parts for size, _ in model.stored_tensors(part)
+        )
+    export = exported * DTYPES[run.job.output.dtype].itemsize
+    if (free := shutil.disk_usage(run.path).free) < one * most + export:
+        cause = (
+            f"checkpoints take {one / 1e9:.1f} GB each, {most} more must fit beside an export of {export / 1e9:.1f} GB"
+        )
+        raise Refusal.of(
+            "train.keep_checkpoints", f"{cause}, and {free / 1e9:.1f} GB are free; lower it, or free some space"
+        )
 
 
 def check_agreement(context: Context) -> None:
@@ -55,7 +71,9 @@ def check_agreement(context: Context) -> None:
         # Paths may differ between machines. What lies there may not.
         options = options_of(run.job).items()
         facts = {
-            name: repr(value) for name, value in options if not name.endswith((*PLACES, ".base", ".parts", ".vae"))
+            name: repr(value)
+            for name, value in options
+            if not name.endswith((*PLACES, *(f"model.{key}" for key in MODEL_PLACES)))
         } | facts
         facts["model"] = f"files {model.fingerprint()[:12]}"
         for name, contents in run.manifest.contents().items():

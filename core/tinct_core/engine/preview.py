@@ -9,7 +9,6 @@ from torch import Tensor
 
 from tinct_core.engine.cache import TextCache
 from tinct_core.engine.context import Context
-from tinct_core.engine.families import clip
 from tinct_core.engine.hardware import release_memory
 from tinct_core.engine.outcome import StartAgain
 from tinct_core.engine.sampling import decode, denoise
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 class Previews:
     context: Context
     trainee: Trainee
-    text: TextCache | None
+    text: TextCache
 
     def are_due(self, step: int) -> bool:
         run = self.context.run
@@ -58,11 +57,11 @@ class Previews:
     def _denoise(self, index: int, prompt: str) -> Tensor:
         job, family, device = self.context.run.job, self.trainee.family, self.context.device
         with device.autocast():
-            text = self.text.get([prompt, ""]) if self.text else family.encode_text([prompt, ""])
+            text = self.trainee.conditioning([prompt, ""], self.text.get([prompt, ""]))
         size, samples = job.side, job.samples
         return denoise(
             family,
-            clip.unpadded(text),
+            text,
             device,
             size,
             steps=samples.steps,

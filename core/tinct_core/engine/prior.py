@@ -3,24 +3,17 @@
 import shutil
 from pathlib import Path
 
-import torch
-from diffusers.hooks import apply_group_offloading
-
 from tinct_core.data.buckets import Size
 from tinct_core.data.scan import Picture
 from tinct_core.engine.cache import TextCache, entry
 from tinct_core.engine.context import Context
-from tinct_core.engine.families import clip
 from tinct_core.engine.hardware import release_memory
 from tinct_core.engine.sampling import decode, denoise
 from tinct_core.files import atomic_file, sha256
 from tinct_core.runs import Drawn
 
-# Not `samples.steps`: that may change on resume, and class pictures are part of what is learned.
-DENOISING_STEPS = 25
 
-
-def class_pictures(context: Context, text: TextCache) -> list[Picture]:
+def class_pictures(context: Context) -> list[Picture]:
     """The first machine's ranks draw those that are missing, and the other machines get copies."""
     run, peers = context.run, context.peers
     prior, count = run.job.prior, run.manifest.class_pictures_to_draw(run.job)
@@ -28,6 +21,7 @@ def class_pictures(context: Context, text: TextCache) -> list[Picture]:
         return run.manifest.class_pictures
 
     if not peers.share(run.record_file(Drawn).exists()):
+        text = TextCache(context, context.model.base.entry.text_encoders)
         text.fill([prior.prompt, ""])
         paths = _draw_into_cache(context, text, prior.prompt, count) if peers.topology.machine == 0 else []
         peers.barrier()
@@ -44,18 +38,25 @@ def class_pictures(context: Context, text: TextCache) -> list[Picture]:
 
 def _draw_into_cache(context: Context, text: TextCache, prompt: str, count: int) -> list[Path]:
     model, device, side = context.model, context.device, context.run.job.side
-    family_entry = model.base.entry
-    key = (text.key, model.fingerprint([family_entry.denoiser, "vae", "scheduler"]), prompt, side)
+    # Not as in [samples]: that may change on resume, and class pictures are part of what is learned.
+    family_entry, sampling = model.base.entry, model.base.sampling
+    key = (
+        text.key,
+        model.fingerprint([family_entry.denoiser, "vae", "scheduler"]),
+        prompt,
+        side,
+        device.precision,
+        model.options.quantize,
+        sampling,
+    )
     paths = [entry(context.cache / "class", ".png", *key, seed) for seed in range(count)]
     if missing := [seed for seed in context.peers.own_share(range(count)) if not paths[seed].exists()]:
-        encoded, guidance = clip.unpadded(text.get([prompt, ""])), family_entry.guidance
-        family = model.load({family_entry.denoiser: device.dtype, "vae": torch.float32})
-        if context.run.job.hardware.shards_weights:  # Then the whole denoiser may not fit the device.
-            apply_group_offloading(family.part(family_entry.denoiser), device.place, offload_type="leaf_level")
-        else:
-            family.part(family_entry.denoiser).to(device.place)
+        encoded = text.get([prompt, ""])
+        family = model.load_for_inference([family_entry.denoiser, "vae"], device.place, device.dtype)
         for seed in context.reporter.each("drawing class pictures", missing):
-            latents = denoise(family, encoded, device, side, steps=DENOISING_STEPS, guidance=guidance, seed=seed)
+            latents = denoise(
+                family, encoded, device, side, steps=sampling.steps, guidance=sampling.guidance, seed=seed
+            )
             with atomic_file(paths[seed]) as partial:
                 decode(family, latents).save(partial, "PNG")
         del family

@@ -12,12 +12,12 @@ from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.outcome import Retreat
 from tinct_core.engine.parallel.choice import wrap
 from tinct_core.engine.parallel.peers import Peers
-from tinct_core.engine.preflight import check_agreement, check_base, check_disk
+from tinct_core.engine.preflight import check_agreement, check_base, check_method
 from tinct_core.engine.preview import Previews
 from tinct_core.engine.prior import class_pictures
 from tinct_core.engine.progress import Reporter
 from tinct_core.engine.train import train
-from tinct_core.engine.trainee import build_trainee
+from tinct_core.engine.trainee import build_trainee, live_encoders
 from tinct_core.engine.update import Updater
 from tinct_core.runs import Run
 from tinct_core.settings import Settings
@@ -38,23 +38,19 @@ def train_rank(run: Run, settings: Settings, peers: Peers, retreat: Retreat) -> 
     context = Context(run, settings.folder("cache"), model, device, peers, reporter, retreat)
     check_base(context)
     check_agreement(context)
+    check_method(context)
 
-    text, latents = TextCache(context), LatentCache(context)
-    examples = Examples(job, run.manifest.pictures, class_pictures(context, text))
-    held_out = run.manifest.held_out
+    live, latents = live_encoders(run), LatentCache(context)
+    text = TextCache(context, [name for name in base.entry.text_encoders if name not in live])
+    examples, held_out = Examples(job, run.manifest.pictures, class_pictures(context)), run.manifest.held_out
     latents.fill([*examples.views(run.steps), *((picture, picture.crop()) for picture in held_out)])
-    cached_text = None if job.method.text_encoder else text
-    if cached_text:
-        cached_text.fill(
-            [*examples.captions(run.steps), *(picture.caption for picture in held_out), *job.samples.prompts, ""]
-        )
+    text.fill([*examples.captions(run.steps), *(picture.caption for picture in held_out), *job.samples.prompts, ""])
 
     reporter.stage("loading")
     checkpoint = shared_checkpoint(run, peers)
-    trainee = build_trainee(job, model, device, checkpoint)
-    check_disk(context, trainee)
-    batches = Batches(examples, latents, cached_text, trainee.family.objective(job.train))
+    trainee = build_trainee(run, model, device, checkpoint)
+    batches = Batches(examples, latents, text, trainee.family.objective(job.train))
     strategy = wrap(trainee, job, peers, checkpoint)
     release_memory()  # The wrappers leave their first copies of the weights in reference cycles.
     updater = Updater(context, strategy, batches, checkpoint)
-    train(context, updater, Previews(context, trainee, cached_text), checkpoint.step if checkpoint else 0)
+    train(context, updater, Previews(context, trainee, text), checkpoint.step if checkpoint else 0)

@@ -15,7 +15,7 @@ NOISE_PROCESS = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule
 def overrides(base: Base, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Where the job or a single file says otherwise than the stored config."""
     changes: dict[str, Any] = {}
-    if base.prediction != stored.get("prediction_type", "epsilon"):
+    if base.prediction and base.prediction != stored.get("prediction_type", "epsilon"):
         changes["prediction_type"] = base.prediction
     if base.zero_terminal_snr not in (None, bool(stored.get("rescale_betas_zero_snr"))):
         changes["rescale_betas_zero_snr"] = base.zero_terminal_snr

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights  # type: ignore[import-untyped]
+from accelerate import init_empty_weights
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tinct_core.engine.namings import CONVERSIONS
+from tinct_core.engine.namings import READERS, WRITERS
 from tinct_core.models.layouts import LAYOUTS, V_PREDICTION_KEY, ZERO_TERMINAL_SNR_KEY
 from tinct_core.models.source import Place
 
@@ -33,10 +33,12 @@ def fill_from_file(module: torch.nn.Module, path: Path, place: Place, dtype: tor
         keys = [key for key in file.keys() if key.startswith(place.prefix)]  # noqa: SIM118
         stored = {key.removeprefix(place.prefix): file.get_tensor(key) for key in keys}
     try:
-        found = CONVERSIONS[place.naming].read(stored, module)
-    except KeyError as error:
+        found = READERS[place.naming](stored, module)
+    except (KeyError, RuntimeError) as error:
         return [str(error.args[0])]
     needed = module.state_dict()
+    if place.naming == "transformer" and (surplus := [n for n in found if n.endswith(".weight") and n not in needed]):
+        return surplus  # Only here are these not found from the header.
     if wrong := [name for name, empty in needed.items() if not _fits(found.get(name), empty)]:
         return wrong
     weights = {name: found[name].reshape(empty.shape).to(dtype).contiguous() for name, empty in needed.items()}
@@ -52,7 +54,7 @@ def _fits(tensor: Tensor | None, empty: Tensor) -> bool:
 def fits_single_file(denoiser: Any, family: str, part: str) -> bool:
     """The original layout has no names for some of what diffusers' models can have, such as a text projection."""
     layout = LAYOUTS[family]
-    read, write = CONVERSIONS[layout.slots[part].naming]
+    read, write = READERS[layout.slots[part].naming], WRITERS[layout.slots[part].naming]
     try:
         return read(write(denoiser, layout), denoiser).keys() == set(denoiser.state_dict())
     except (KeyError, TypeError):
@@ -64,7 +66,7 @@ def write_single_file(pipeline: Any, family: str, path: Path, metadata: Mapping[
     layout = LAYOUTS[family]
     tensors: dict[str, Tensor] = {}
     for part, slot in layout.slots.items():
-        written = CONVERSIONS[slot.naming].write(getattr(pipeline, part), layout)
+        written = WRITERS[slot.naming](getattr(pipeline, part), layout)
         tensors |= {slot.prefixes[0] + key: tensor.contiguous() for key, tensor in written.items()}
     scheduler = pipeline.scheduler.config
     velocity = scheduler.get("prediction_type") == "v_prediction"

@@ -1,19 +1,23 @@
 """The one module that holds all that trains, and whose forward pass is the loss."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from tinct_core.engine.adapters.frozen import FrozenAdapter
+from tinct_core.engine.adapters.kinds import start_magnitudes
+from tinct_core.engine.adapters.lora_file import read_lora
 from tinct_core.engine.batches import Batch
 from tinct_core.engine.checkpoint import Checkpoint
-from tinct_core.engine.families.base import Family
+from tinct_core.engine.families.base import Conditioning, Family
 from tinct_core.engine.hardware import DTYPES, Device
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.methods import make_trainable, trains_base
-from tinct_core.job import Job
+from tinct_core.engine.storage import kept_in_fp32, store_blocks
 from tinct_core.recipe import learning_rates
+from tinct_core.runs import Run
 
 
 class Trainee(nn.Module):
@@ -29,6 +33,8 @@ class Trainee(nn.Module):
         # Layers that a full fine-tune leaves frozen still run, and must take their neighbours' format.
         # By id: FSDP replaces the parameters, and a reference here would keep the whole of each on the device.
         self._beside_trained = {id(each) for part in trained_whole for each in family.part(part).parameters()}
+        self._kept_in_fp32 = {id(each) for part in self.children() for each in kept_in_fp32(part)}
+        self.training_adapter = FrozenAdapter()
         self.eval()
 
     def forward(self, batch: Batch | Callable[[], Tensor]) -> Tensor:
@@ -37,13 +43,11 @@ class Trainee(nn.Module):
         A preview passes a function that runs the parts, since sharded weights are at hand only within this call.
         """
         if callable(batch):
-            return batch()
+            with self.training_adapter.left_out():
+                return batch()
         place = self.device.place
         with self.device.autocast():
-            if batch.text is None:
-                text = self.family.encode_text(batch.captions)
-            else:
-                text = {name: tensor.to(place) for name, tensor in batch.text.items()}
+            text = self.conditioning(batch.captions, batch.text)
             prediction = self.family.predict(batch.latents.to(place), batch.timesteps.to(place), text, batch.crops)
         self.computed_in = next((name for name, dtype in DTYPES.items() if dtype == prediction.dtype), None)
         errors = (prediction.float() - batch.targets.to(place)).square()
@@ -51,6 +55,12 @@ class Trainee(nn.Module):
             threshold = batch.huber_thresholds.to(place)
             errors = 2 * threshold * ((errors + threshold**2).sqrt() - threshold)
         return (errors * batch.masks.to(place)).flatten(1).mean(1) * batch.weights.to(place)
+
+    def conditioning(self, captions: Sequence[str], cached: Conditioning) -> Conditioning:
+        """What the cache has, with the outputs of the encoders that are in this module."""
+        has_encoders = any(name.startswith("text_encoder") for name, _ in self.named_children())
+        live = self.family.encode_text(captions) if has_encoders else {}
+        return {name: tensor.to(self.device.place) for name, tensor in cached.items()} | live
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
@@ -73,9 +83,12 @@ class Trainee(nn.Module):
         place = self.device.place
         for parameter in module.parameters():
             if not skip(parameter):
-                dtype = (
-                    trained if parameter.requires_grad or id(parameter) in self._beside_trained else self.device.dtype
+                is_wide = (
+                    parameter.requires_grad
+                    or id(parameter) in self._beside_trained
+                    or id(parameter) in self._kept_in_fp32
                 )
+                dtype = trained if is_wide else self.device.dtype
                 parameter.data = parameter.data.to(place, dtype, copy=parameter.requires_grad)
         for buffer in module.buffers():
             buffer.data = buffer.data.to(place)
@@ -101,22 +114,36 @@ class Trainee(nn.Module):
                 part.enable_gradient_checkpointing()  # type: ignore[operator]
 
 
-def assemble(job: Job, model: ModelFiles, dtypes: Mapping[str, torch.dtype], device: Device) -> Trainee:
+def assemble(run: Run, model: ModelFiles, dtypes: Mapping[str, torch.dtype], device: Device) -> Trainee:
     """The base with the job's method applied, on the host. The VAE, if loaded, is in the family only."""
     family = model.load(dtypes)
-    trained = learning_rates(job, model.base)
-    make_trainable(family, job, trained)
-    return Trainee(family, [part for part in dtypes if part != "vae"], trained if trains_base(job) else (), device)
+    trained = learning_rates(run.job, model.base)
+    make_trainable(family, run, trained)
+    return Trainee(family, [part for part in dtypes if part != "vae"], trained if trains_base(run.job) else (), device)
 
 
-def build_trainee(job: Job, model: ModelFiles, device: Device, checkpoint: Checkpoint | None) -> Trainee:
+def live_encoders(run: Run) -> tuple[str, ...]:
+    """Those that run in each step. The others' outputs are cached."""
+    return run.manifest.base.entry.trainable_encoders if run.job.method.text_encoder else ()
+
+
+def mapped_trainee(run: Run, model: ModelFiles, device: Device) -> Trainee:
     """Its weights are still in their files' formats and mapped from them, so ranks share them until `place`."""
-    entry = model.base.entry
-    parts = [entry.denoiser, *(entry.text_encoders if job.method.text_encoder else ())]
-    dtypes = {part: model.stored_dtype(part) for part in parts}
-    if job.samples.prompts:
-        dtypes["vae"] = torch.float32
-    trainee = assemble(job, model, dtypes, device)
+    dtypes = {part: model.stored_dtype(part) for part in (model.base.entry.denoiser, *live_encoders(run))}
+    return assemble(run, model, dtypes | ({"vae": torch.float32} if run.job.samples.prompts else {}), device)
+
+
+def build_trainee(run: Run, model: ModelFiles, device: Device, checkpoint: Checkpoint | None) -> Trainee:
+    job, denoiser, trainee = run.job, model.base.entry.denoiser, mapped_trainee(run, model, device)
+    field, frozen = "model.training_adapter", {}
+    if field in model.paths:
+        frozen = read_lora(field, model.paths[field], trainee.family, [denoiser])
+    if job.model.quantize != "none" or job.hardware.offload_base:
+        module, offload = trainee.family.part(denoiser), job.hardware.offload_base
+        store_blocks(module, device.place, device.dtype, job.model.quantize, on_host=offload, pinned=True)
+    trainee.training_adapter.attach(trainee, frozen, device)
     if checkpoint:
         trainee.use_weights(checkpoint.weights())
+    else:
+        start_magnitudes(trainee)
     return trainee

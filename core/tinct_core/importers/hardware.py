@@ -1,6 +1,6 @@
 """The launcher's options, and the scripts' own on precision and DeepSpeed."""
 
-from tinct_core import catalog
+from tinct_core import defaults
 from tinct_core.errors import Refusal
 from tinct_core.importers.draft import Carry, Conditional, Draft, Handled, Lacking, Rule, each
 from tinct_core.importers.ledger import Fate, Scope, choice, count, positive, switch, text
@@ -44,7 +44,7 @@ def carry_hardware(draft: Draft, launcher: Scope, scope: Scope) -> None:
     wanted = [key for key in ("deepspeed", "use_deepspeed", "use_fsdp") if both.get(key, switch)]
     keys = (*wanted, "zero_stage", "offload_optimizer_device")
     optimizer = draft.options.get("train.optimizer", "adamw")
-    if wanted and not catalog.OPTIMIZERS[optimizer].elementwise:
+    if wanted and not defaults.OPTIMIZERS[optimizer].elementwise:
         for key in keys:
             both.mark(key, Fate.LOST, f"Tinct does not shard {optimizer}; use adamw if the job needs that")
     elif wanted == ["use_fsdp"]:

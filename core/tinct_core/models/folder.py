@@ -13,7 +13,7 @@ from tinct_core.catalog import FAMILIES, FamilyEntry
 from tinct_core.errors import Refusal
 from tinct_core.job import HUB_ID
 from tinct_core.models.header import is_single_file
-from tinct_core.models.source import CONFIG_PATTERNS, Prediction, Source, listed_files
+from tinct_core.models.source import CONFIG_PATTERNS, Prediction, Source
 
 WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(\.(?P<variant>fp16))?(-\d+-of-\d+)?\.safetensors")
 
@@ -89,6 +89,14 @@ class Folder:
             )
         return prediction, bool(scheduler.get("rescale_betas_zero_snr"))
 
+    def check_flow(self) -> None:
+        scheduler = self.config("scheduler/scheduler_config.json")
+        if scheduler.get("_class_name") != "FlowMatchEulerDiscreteScheduler" or scheduler.get("invert_sigmas"):
+            cause = (
+                f"has a {scheduler.get('_class_name')}; Tinct takes the shift from a FlowMatchEulerDiscreteScheduler"
+            )
+            raise self.refusal(f"{cause}, so restore the family's own")
+
     def _check_vocabulary(self, tokenizer: str) -> None:
         self.config(f"{tokenizer}/tokenizer_config.json")
         # Without these transformers makes an empty tokenizer, which reads every caption the same.
@@ -97,8 +105,8 @@ class Folder:
             raise self.refusal(f"has no vocabulary in {tokenizer}/; copy or download the whole folder again")
 
     def _files(self) -> list[str]:
-        if self.revision and (listed := listed_files(self.location, self.revision)):
-            return listed
+        if self.revision:
+            return list(hub.sizes(self.location, self.path))
         return [path.relative_to(self.path).as_posix() for glob in ("*", "*/*") for path in self.path.glob(glob)]
 
     def _check_whole(self, name: str) -> None:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from tinct_core import hub
 from tinct_core.errors import Refusal
 from tinct_core.job import HUB_ID
-from tinct_core.models.source import Place, Source, listed_files
+from tinct_core.models.source import Place, Source
 
 PICKLES = (".ckpt", ".pt", ".pth", ".bin")
 SUFFIXES = (".safetensors", ".gguf", *PICKLES)
@@ -106,19 +106,20 @@ def _from_disk(field: str, location: str, revision: str | None, path: Path) -> H
 
 
 def _from_hub(field: str, repository: str, name: str) -> Header:
-    location, snapshot = f"{repository}/{name}", hub.snapshot(field, repository, [])
-    if (snapshot / name).exists():
-        return _from_disk(field, location, snapshot.name, snapshot / name)
-    if name not in (listed_files(repository, snapshot.name) or [name]):
-        raise Refusal.of(field, f"{repository} holds no {name}; check the file's name")
+    location = f"{repository}/{name}"
     with hub.refusals(field, repository):
         try:
-            remote = huggingface_hub.parse_safetensors_file_metadata(repository, name, revision=snapshot.name)
+            revision = huggingface_hub.resolve_revision(repository).resolved
+            if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, name, revision=revision), str):
+                return _from_disk(field, location, revision, Path(cached))
+            if name not in huggingface_hub.list_repo_files(repository, revision=revision):
+                raise Refusal.of(field, f"{repository} holds no {name}; check the file's name")
+            remote = huggingface_hub.parse_safetensors_file_metadata(repository, name, revision=revision)
         except hub_errors.SafetensorsParsingError:
             cause = "is not a .safetensors file"
-        except (hub_errors.OfflineModeIsEnabled, httpx2.TransportError):
-            cause = "is not cached, and could not be had from the Hub; check the network"
+        except (hub_errors.RevisionResolutionError, hub_errors.OfflineModeIsEnabled, httpx2.TransportError):
+            cause = "is not a local file, is not cached, and could not be had from the Hub; check the network"
         else:
             tensors = {key: Stored(tuple(each.shape), each.dtype) for key, each in remote.tensors.items()}
-            return Header(field, location, snapshot.name, tensors, remote.metadata)
+            return Header(field, location, revision, tensors, remote.metadata)
     raise Refusal.of(field, f"{location} {cause}")

@@ -10,7 +10,8 @@ from tinct_core.models import single_file
 from tinct_core.models.folder import Folder
 from tinct_core.models.header import Header, is_single_file, read_header
 from tinct_core.models.layouts import LAYOUTS, ZERO_TERMINAL_SNR_KEY
-from tinct_core.models.source import Base, Prediction, Source
+from tinct_core.models.lora import lora_header
+from tinct_core.models.source import Base, Place, Prediction, Source
 
 SCALING_OF_SD_VAE = 0.18215
 
@@ -27,8 +28,12 @@ def inspect_base(model: Model) -> tuple[Base, list[str]]:
     wanted = [part for part in entry.weighted_parts if part != "vae" or not vae]
     file = single_file.checkpoint_source(header, entry, wanted, folder) if header else None
     rest = folder.source([part for part in wanted if not (file and part in file.places)])
-    prediction, zero_terminal_snr = _schedule(model, header, folder, entry)
-    resolution = _native_resolution(folder.part_config(entry.denoiser))
+    if entry.flow:
+        folder.check_flow()
+    prediction, zero_terminal_snr = (None, None) if entry.flow else _schedule(model, header, folder, entry)
+    denoiser, index = folder.part_config(entry.denoiser), folder.config("model_index.json")
+    resolution = entry.resolution or _native_resolution(denoiser)
+    distilled = any(entry.is_distilled(name, index, denoiser) for name in (model.base, folder.location))
     if file and not model.parts and prediction == "epsilon":
         resolution = LAYOUTS[entry.name].epsilon_resolution or resolution
     base = Base(
@@ -36,6 +41,8 @@ def inspect_base(model: Model) -> tuple[Base, list[str]]:
         parts=rest if file else None,
         vae=vae,
         family=entry.name,
+        training_adapter=_training_adapter(model, entry, distilled),
+        distilled=distilled,
         prediction=prediction,
         zero_terminal_snr=zero_terminal_snr,
         resolution=resolution,
@@ -46,9 +53,9 @@ def inspect_base(model: Model) -> tuple[Base, list[str]]:
 
 def _folder_for(header: Header, model: Model) -> Folder:
     """The folder that completes a single file."""
-    entry = single_file.family_of(header)
+    entry, usual = single_file.family_of(header)
     try:
-        folder = Folder("model.parts", model.parts or entry.example_base)
+        folder = Folder("model.parts", model.parts or usual)
     except Refusal as refusal:
         if model.parts:
             raise
@@ -64,26 +71,38 @@ def _vae(model: Model, folder: Folder, entry: FamilyEntry) -> tuple[Source | Non
     source, warnings = None, []
     vae_folder, config = folder, folder.part_config("vae")
     if model.vae and is_single_file(model.vae):
+        if entry.vae != "AutoencoderKL":
+            raise Refusal.of("model.vae", f"a VAE for {entry.title} cannot be read from a single file; give its folder")
         source = single_file.vae_source(read_header("model.vae", model.vae), folder)
     elif model.vae:
         own_scaling = config.get("scaling_factor", SCALING_OF_SD_VAE)
         vae_folder = Folder("model.vae", model.vae)
         config = vae_folder.config("config.json")
-        if config.get("_class_name") != "AutoencoderKL":
-            raise vae_folder.refusal("is not an AutoencoderKL")
+        if config.get("_class_name") != entry.vae:
+            raise vae_folder.refusal(f"is not an {entry.vae}")
         if (scaling := config.get("scaling_factor", SCALING_OF_SD_VAE)) != own_scaling:
             warnings.append(
                 f"model.vae scales latents by {scaling} and the base's own VAE by {own_scaling}; "
                 f"check that it was made for {entry.title}."
             )
         source = vae_folder.source([""])
-    takes, gives = folder.part_config(entry.denoiser).get("in_channels", 4), config.get("latent_channels", 4)
+    takes = folder.part_config(entry.denoiser).get("in_channels", 4) // entry.packing
+    gives = config.get("latent_channels") or config.get("z_dim", 4)
     if takes != gives:
         raise vae_folder.refusal(
             f"does not fit: the denoiser takes {takes} channels and the VAE gives {gives}. "
             "Use a text-to-image base (not one for inpainting) with a VAE of its family"
         )
     return source, warnings
+
+
+def _training_adapter(model: Model, entry: FamilyEntry, distilled: bool) -> Source | None:
+    location = model.training_adapter
+    if location == "auto" and distilled and entry.distilled and entry.distilled.training_adapter:
+        location = "/".join(entry.distilled.training_adapter)
+    if location in ("auto", "none"):
+        return None
+    return lora_header("model.training_adapter", location, entry).source({"adapter": Place(prefix="", naming="lora")})
 
 
 def _schedule(model: Model, header: Header | None, folder: Folder, entry: FamilyEntry) -> tuple[Prediction, bool]:
@@ -110,6 +129,11 @@ def _warnings(base: Base) -> Iterator[str]:
         lacking := [part for part in LAYOUTS[base.family].slots if base.field_of(part) == "model.parts"]
     ):
         yield f"{base.source.label} holds no {' or '.join(lacking)}; that of {base.parts.label} is used."
+    if base.parts and base.entry.flow:
+        kind = "a distilled model" if base.distilled else "not distilled"
+        yield f"{base.source.label} is taken to be {kind}, with the other parts of {base.parts.label}; see model.parts."
+    if base.distilled and not base.training_adapter:
+        yield f"{base.source.label} is distilled to few steps, and training wears that away; its parent suits better."
     if base.zero_terminal_snr and base.prediction == "epsilon":
         yield (
             "With zero terminal SNR, a model that predicts epsilon learns nothing at the last timestep; "

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tinct_core.catalog import FAMILIES
 from tinct_core.models.header import Header, weights_under
 from tinct_core.models.source import Naming, Place, Prediction
 
@@ -92,6 +93,11 @@ LAYOUTS = {
     ),
 }
 
+IN_ANY_DENOISER = r"(model\.diffusion_model\.)?"
+# A flow family's file is its denoiser, and the catalogue has the keys that tell which.
+DENOISER_ALONE = Layout(signs=(), slots={"transformer": Slot("transformer", ("model.diffusion_model.", ""))})
+LAYOUTS |= {name: DENOISER_ALONE for name, entry in FAMILIES.items() if entry.flow}
+
 # These would pass for one of the families.
 LOOKALIKES = {
     Sign(IN_UNET + r"input_blocks\.0\.0\.weight", lambda shape: shape[1:2] == (9,)): "an inpainting model",
@@ -103,14 +109,12 @@ LOOKALIKES = {
     Sign(r"edm_mean|edm_vpred\."): "a model with an EDM noise schedule, such as Playground 2.5 or CosXL",
 }
 
-IN_ANY_DENOISER = r"(model\.diffusion_model\.)?"
 # What a file of no family may be, each with its way out if there is one.
 OTHER_KINDS = {
     Sign(r".*(lora[._](down|A)\b|hada_w1|lokr_w1)"): "a LoRA (to continue one, give it as method.start_from)",
     Sign(r"(emb_params|string_to_param|clip_[lg]$)"): "a textual inversion embedding",
     Sign(r"control_model\.|controlnet_|input_hint_block\."): "a ControlNet",
-    Sign(IN_ANY_DENOISER + r"joint_blocks\."): "a Stable Diffusion 3 model",
-    Sign(IN_ANY_DENOISER + r"double_blocks\."): "a FLUX model, or one built like it",
+    Sign(IN_ANY_DENOISER + r"(joint|double)_blocks\."): "a model built like SD3 or FLUX, such as FLUX.2 dev or Chroma",
     Sign(IN_UNET): "a model of another family",
     Sign(r"down_blocks\.|transformer_blocks\."): "one part of a model (if it lies in a diffusers folder, give that)",
     ANY_VAE: "a VAE (give it as model.vae)",

@@ -69,6 +69,7 @@ def _text(config: Config, tokens: str, layer_name: str, spare_layers: int) -> Ex
 EXPECTED: dict[Naming, Callable[[Config], Expected]] = {
     "unet": _unet,
     "vae": _vae,
+    "transformer": lambda config: iter(()),
     "clip": lambda config: _text(config, "embeddings.token_embedding.weight", "encoder.layers.{}.mlp.fc1.weight", 0),
     # SD 2's files keep a last layer that nothing reads, and that diffusers' config leaves out.
     "open_clip": lambda config: _text(config, "token_embedding.weight", "transformer.resblocks.{}.mlp.c_fc.weight", 1),

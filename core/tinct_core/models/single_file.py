@@ -22,11 +22,15 @@ STATEMENTS: dict[tuple[str, str], Prediction] = {
 V_IN_YAML = re.compile(rb"^\s*parameterization:\s*[\"']?v\b", re.MULTILINE)
 
 
-def family_of(header: Header) -> FamilyEntry:
+def family_of(header: Header) -> tuple[FamilyEntry, str]:
+    """With the Hub repository that completes such a file."""
     kind = kind_of(header, layouts.LOOKALIKES)
     for name, layout in LAYOUTS.items():
+        entry = FAMILIES[name]
+        if known_base := entry.base_of_single_file(header.tensors, Path(header.location).stem):
+            return entry, known_base.location
         if not kind and any(sign.shown_by(header) for sign in layout.signs):
-            return FAMILIES[name]
+            return entry, entry.example_base
     kind = kind or kind_of(header, layouts.OTHER_KINDS) or "no model that Tinct knows"
     known = ", ".join(FAMILIES[name].title for name in LAYOUTS)
     raise header.refusal(f"is {kind}; a single-file base must be a text-to-image checkpoint of {known}")

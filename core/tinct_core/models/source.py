@@ -4,25 +4,15 @@ import glob
 from pathlib import Path
 from typing import Literal
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
 from pydantic import BaseModel
 
 from tinct_core import hub
-from tinct_core.catalog import FAMILIES, FamilyEntry
+from tinct_core.catalog import FAMILIES, FamilyEntry, Sampling
 
 CONFIG_PATTERNS = ["model_index.json", "*config.json", "tokenizer*/*", "*.safetensors.index*.json"]
 
 Prediction = Literal["epsilon", "v_prediction"]
-Naming = Literal["unet", "vae", "clip", "open_clip"]
-
-
-def listed_files(repository: str, revision: str) -> list[str] | None:
-    """All that the repository holds, as the last download from it found."""
-    try:
-        return [file.path for file in huggingface_hub.get_cached_repo_tree(repository, revision=revision)]
-    except hub_errors.CachedRepoTreeNotFoundError:
-        return None  # Offline, with a cache that an older client wrote.
+Naming = Literal["unet", "vae", "clip", "open_clip", "transformer", "lora"]
 
 
 class Place(BaseModel):
@@ -78,7 +68,10 @@ class Base(BaseModel):
     """The folder that completes a single file: configs, tokenizers, and the weights that the file lacks."""
     vae: Source | None
     family: str
-    prediction: Prediction
+    training_adapter: Source | None = None
+    distilled: bool = False
+    prediction: Prediction | None
+    """None for a flow family."""
     zero_terminal_snr: bool | None = None
     """None in the manifests of earlier releases, where the scheduler's config decides."""
     resolution: int
@@ -89,9 +82,14 @@ class Base(BaseModel):
         return FAMILIES[self.family]
 
     @property
+    def sampling(self) -> Sampling:
+        return self.entry.sampling(self.distilled)
+
+    @property
     def sources(self) -> dict[str, Source]:
         """By the option that names each."""
         named = {"model.base": self.source, "model.parts": self.parts, "model.vae": self.vae}
+        named["model.training_adapter"] = self.training_adapter
         return {field: source for field, source in named.items() if source}
 
     @property

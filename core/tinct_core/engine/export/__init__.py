@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from tinct_core.engine.checkpoint import Checkpoint
-from tinct_core.engine.export.adapter import AdapterFile
+from tinct_core.engine.export.adapter import adapter_formats
 from tinct_core.engine.export.card import model_card
 from tinct_core.engine.export.folder import full_formats
 from tinct_core.engine.export.formats import Format
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def formats_for(run: Run, model: ModelFiles, device: Device) -> list[Format]:
-    return full_formats(run, model, device) if trains_base(run.job) else [AdapterFile(run, model, device)]
+    return (full_formats if trains_base(run.job) else adapter_formats)(run, model, device)
 
 
 def export(run: Run, model: ModelFiles, checkpoint: Checkpoint, device: Device, reporter: Reporter) -> None:
@@ -53,7 +53,7 @@ def _write(formats: list[Format], checkpoint: Checkpoint, folder: Path, reporter
         release_memory()
     reporter.stage("verifying")
     verification = verify(formats, checkpoint, folder)
-    card = model_card(formats[0].run, checkpoint.step, formats[0].name, verification)
+    card = model_card(formats, checkpoint.step, verification)
     (folder / "README.md").write_text(card, encoding="utf-8")
     return verification
 
@@ -62,6 +62,7 @@ def _conclude(formats: list[Format], verification: Verification, folder: str) ->
     names = " and ".join(f"{folder}/{each.name}" for each in formats)
     if verification.problems:
         raise Failure(f"{names} was saved but failed verification: {'; '.join(verification.problems)}.")
-    log.info("Verified %s with the stock diffusers loader.", names)
+    for each in formats:
+        log.info("Verified %s/%s with %s.", folder, each.name, each.loader)
     if verification.caution:
         log.warning("%s", verification.caution)

@@ -1,51 +1,158 @@
 """An adapter, as one file."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
-from safetensors.torch import save
-from torch import Tensor
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
 
+from tinct_core.engine.adapters.kinds import MAGNITUDE, adapter_layers, matrices, row_norms
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.export.metadata import adapter_metadata
-from tinct_core.engine.families.base import Family
-from tinct_core.engine.methods import lora_layers
+from tinct_core.engine.export.reader import patch
+from tinct_core.engine.families.base import PEFT_LAYOUT, Family, LoraLayout
+from tinct_core.engine.hardware import Device
+from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.trainee import Trainee, assemble
+from tinct_core.runs import Run
+
+FOLDED_INTO = ("lora_B", "hada_w2_a", "lokr_w2_b")
 
 
 class AdapterFile(Format):
+    """A LoRA, which diffusers, ComfyUI and A1111 all read."""
+
+    suffix: ClassVar[str] = ".safetensors"
+
     @property
     def name(self) -> str:
-        return f"{self.run.job.name}.safetensors"
+        return self.run.job.name + self.suffix
 
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
-        as_stored = {part: self.model.stored_dtype(part) for part in self.predicting_parts(self.dtype)}
-        trainee = assemble(self.run.job, self.model, as_stored, self.device)
-        trainee.use_weights(checkpoint.weights())
+        trainee = self._trainee()
+        trainee.use_weights(checkpoint.learned())
         path.write_bytes(_serialise(self._tensors(trainee), adapter_metadata(self.run, checkpoint.step)))
 
+    def _trainee(self) -> Trainee:
+        return assemble(self.run, self.model, self.parts(), self.device)
+
+    def _layout(self, family: Family) -> LoraLayout:
+        return family.lora_layout
+
+    def _key(self, family: Family, name: str) -> str:
+        return family.adapter_key(*name.split(".", 1))
+
+    def _folds(self, trainee: Trainee) -> dict[str, float]:
+        """What each layer's output matrix is multiplied by. diffusers reads one alpha for all layers, or none."""
+        layers = dict(adapter_layers(trainee))
+        alphas = {round(layer.scaling["default"] * layer.r["default"], 6) for layer in layers.values()}
+        kept = self._layout(trainee.family).stores_alpha and len(alphas) == 1
+        return {name: 1.0 if kept else layer.scaling["default"] for name, layer in layers.items()}
+
+    def _matrix(self, key: str, value: Tensor, fold: float) -> Tensor:
+        """Magnitudes stay fp32: training moves them by less than half precision resolves."""
+        return value if key == MAGNITUDE else (value * fold if key in FOLDED_INTO else value).to(self.dtype)
+
     def _tensors(self, trainee: Trainee) -> dict[str, Tensor]:
-        tensors = {}
-        for name, layer in lora_layers(trainee):
-            key = trainee.family.adapter_key(*name.split(".", 1))
-            tensors[f"{key}.lora_down.weight"] = layer.lora_A.default.weight.detach().to(self.dtype)
-            tensors[f"{key}.lora_up.weight"] = layer.lora_B.default.weight.detach().to(self.dtype)
-            tensors[f"{key}.alpha"] = torch.tensor(self.run.job.method.alpha, dtype=torch.float32)
+        tensors, layout, folds = {}, self._layout(trainee.family), self._folds(trainee)
+        suffixes = {
+            "lora_A": f"{layout.down}.weight",
+            "lora_B": f"{layout.up}.weight",
+            MAGNITUDE: f"{MAGNITUDE}.weight",
+        }
+        for name, layer in adapter_layers(trainee):
+            stem = self._key(trainee.family, name)
+            for key, value in matrices(layer).items():
+                tensors[f"{stem}.{suffixes.get(key, key)}"] = self._matrix(key, value.detach().cpu(), folds[name])
+            if layout.stores_alpha:
+                alpha = layer.scaling["default"] / folds[name] * layer.r["default"]
+                tensors[f"{stem}.alpha"] = torch.tensor(alpha, dtype=torch.float32)
         return tensors
 
-    def load_with_stock_loader(self, path: Path, dtype: torch.dtype) -> Family:
-        family = self.model.load(self.predicting_parts(dtype))
-        family.pipeline.load_lora_weights(path.parent, weight_name=path.name, use_safetensors=True)
-        return family
+    def rounded(self, trainee: Trainee, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        folds = self._folds(trainee)
+        for name, value in weights.items():
+            layer, _, key = name.partition(".default")[0].rpartition(".")
+            yield name, self._matrix(key, value, folds[layer]).float() / (folds[layer] if key in FOLDED_INTO else 1)
 
-    def base_dtype(self, computing: torch.dtype) -> torch.dtype:
-        return computing
+    def load(self, path: Path) -> Family:
+        family = self.model.load(self.parts())
+        with _as_if_fp32([family.part(part) for part in self.parts()]):
+            family.pipeline.load_lora_weights(path.parent, weight_name=path.name, use_safetensors=True)
+        return self.ready(family)
 
     def required_keys(self, trainee: Trainee) -> set[str]:
         return set(self._tensors(trainee))
+
+
+class LycorisFile(AdapterFile):
+    """A LoHa or a LoKr, which diffusers cannot load."""
+
+    loader = "a reader of ComfyUI's format"
+
+    def load(self, path: Path) -> Family:
+        family = self.ready(self.model.load(self.parts()))
+        patch(family, self.parts(), load_file(path))
+        return family
+
+
+class ComfyDora(LycorisFile):
+    """ComfyUI divides a DoRA's magnitude by the norm of the base's row, and DoRA itself by that of the adapted row."""
+
+    def _trainee(self) -> Trainee:
+        trainee = super()._trainee()
+        self.ready(trainee.family)
+        return trainee
+
+    def _tensors(self, trainee: Trainee) -> dict[str, Tensor]:
+        tensors, folds = super()._tensors(trainee), self._folds(trainee)
+        for name, layer in adapter_layers(trainee):
+            stem, base = self._key(trainee.family, name), layer.base_layer.weight.detach().cpu()
+            down, up = (
+                self._matrix(key, matrices(layer)[key].detach().cpu(), folds[name]) for key in ("lora_A", "lora_B")
+            )
+            change = up.float().flatten(1) @ down.float().flatten(1) * (layer.scaling["default"] / folds[name])
+            gain = tensors.pop(f"{stem}.{MAGNITUDE}.weight").flatten() / row_norms(base.flatten(1) + change)
+            tensors[f"{stem}.dora_scale"] = (gain * row_norms(base)).view(-1, *[1] * (base.ndim - 1))
+        return tensors
+
+
+class DiffusersDora(AdapterFile):
+    suffix = ".diffusers.safetensors"
+
+    def _layout(self, family: Family) -> LoraLayout:
+        return PEFT_LAYOUT
+
+    def _key(self, family: Family, name: str) -> str:
+        return name
+
+
+FILES: dict[str, tuple[type[AdapterFile], ...]] = {
+    "lora": (AdapterFile,),
+    "dora": (ComfyDora, DiffusersDora),
+    "loha": (LycorisFile,),
+    "lokr": (LycorisFile,),
+}
+
+
+def adapter_formats(run: Run, model: ModelFiles, device: Device) -> list[Format]:
+    return [each(run, model, device) for each in FILES[run.job.method.kind]]
+
+
+@contextmanager
+def _as_if_fp32(models: list[nn.Module]) -> Iterator[None]:
+    """The loader rounds an adapter to its base's format. An fp32 copy of the base could take 80 GB."""
+    stored: dict[Any, Tensor] = {each: each.data for model in models for each in model.parameters()}
+    for parameter in stored:
+        parameter.data = torch.ones(()).expand(parameter.shape)
+    yield
+    for parameter, data in stored.items():
+        parameter.data = data
 
 
 def _serialise(tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> bytes:

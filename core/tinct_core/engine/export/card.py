@@ -2,72 +2,132 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 
 from huggingface_hub import ModelCardData
 
+from tinct_core.engine.export.formats import Format
 from tinct_core.engine.methods import trains_base
+from tinct_core.models import Base
 from tinct_core.runs import Run, Verification
 
+TITLES = {"lora": "LoRA for", "dora": "DoRA for", "loha": "LoHa for", "lokr": "LoKr for", "full": "full fine-tune of"}
+HUB_LICENCES = ("apache-2.0", "creativeml-openrail-m", "openrail++")
 
-def model_card(run: Run, step: int, exported_name: str, verification: Verification) -> str:
+
+def model_card(formats: Sequence[Format], step: int, verification: Verification) -> str:
+    run = formats[0].run
     job, base = run.job, run.manifest.base
-    full = trains_base(job)
+    full, licence = trains_base(job), _licence(base)
     header = ModelCardData(
-        base_model=base.source.label if base.source.revision else None,
+        base_model=base.source.repository,
         library_name="diffusers",
         pipeline_tag="text-to-image",
-        tags=["text-to-image", "tinct", *([] if full else ["lora"])],
+        license=licence and (licence if licence in HUB_LICENCES else "other"),
+        license_name=None if licence in HUB_LICENCES else licence,
+        tags=["text-to-image", "tinct", *([] if full else [job.method.kind])],
     )
-    recipe = {
+    terms = f", `{licence}`," if licence else ""
+    sections = [
+        f"---\n{header.to_yaml()}\n---",
+        f"# {_plain(job.name)}",
+        f"A {TITLES[job.method.kind]} {base.entry.title}, trained with Tinct.",
+        _verdict(formats, verification),
+        *filter(None, [verification.caution]),
+        "## Use",
+        *_usage(formats),
+        "## Training",
+        "\n".join(
+            ["| | |", "|---|---|", *(f"| {key} | {_plain(text)} |" for key, text in _recipe(run, step).items() if text)]
+        ),
+        f"The base's licence{terms} applies to this model too.{_lineage(base)}",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _licence(base: Base) -> str | None:
+    known = base.entry.known_base(base.source.repository or "")
+    return known.licence if known else None
+
+
+def _lineage(base: Base) -> str:
+    """For a base that the catalogue does not know."""
+    licences = " or ".join(dict.fromkeys(f"`{known.licence}`" for known in base.entry.bases))
+    return "" if _licence(base) else f" {base.entry.title} itself is under {licences}."
+
+
+def _recipe(run: Run, step: int) -> dict[str, object]:
+    job, base, method = run.job, run.manifest.base, run.job.method
+    return {
         "Base": base.source.label,
         "VAE": base.vae and base.vae.label,
-        "Method": "full" if full else f"LoRA, rank {job.method.rank}, alpha {job.method.alpha:g}, {job.method.targets}",
-        "Text encoders": "trained" if job.method.text_encoder else "frozen",
+        "Base in training": job.model.quantize != "none" and f"quantised to {job.model.quantize}",
+        "Training adapter": base.training_adapter and f"{base.training_adapter.label}, which is not part of the model",
+        "Continued from": run.manifest.start and run.manifest.start.name,
+        "Adapter": not trains_base(job) and f"rank {method.rank}, alpha {method.alpha:g}, {method.targets}",
+        "Convolutions": method.conv_rank and f"rank {method.conv_rank}",
+        "Text encoders": "trained" if method.text_encoder else "frozen",
         "Clip skip": job.model.clip_skip > 1 and job.model.clip_skip,
         "Prediction": base.prediction,
+        "Zero terminal SNR": base.zero_terminal_snr and "yes",
         "Pictures": f"{len({each.sha256 for each in run.manifest.pictures})} at {job.train.resolution} px",
         "Trigger words": ", ".join(dict.fromkeys(each.trigger for each in job.data if each.trigger)),
         "Class prompt": job.prior and job.prior.prompt,
         "Length": f"{step} steps of {job.train.batch_size} pictures",
         "Optimizer": f"{job.train.optimizer} at {job.train.learning_rate:g}, {job.train.schedule}",
+        "EMA decay": job.train.ema_decay,
     }
-    sections = [
-        f"---\n{header.to_yaml()}\n---",
-        f"# {_plain(job.name)}",
-        f"A {'full fine-tune of' if full else 'LoRA for'} {base.entry.title}, trained with Tinct.",
-        _verdict(verification),
-        *filter(None, [verification.caution]),
-        "## Use",
-        _code(_usage(run, exported_name)),
-        *([] if full else ["For ComfyUI, put the file in `models/loras`; for A1111, in `models/Lora`."]),
-        "## Training",
-        "\n".join(["| | |", "|---|---|", *(f"| {key} | {_plain(value)} |" for key, value in recipe.items() if value)]),
-        "The base's licence applies to this model too.",
-    ]
-    return "\n\n".join(sections) + "\n"
 
 
-def _verdict(verification: Verification) -> str:
+def _verdict(formats: Sequence[Format], verification: Verification) -> str:
     if verification.problems:
         return f"**Not verified:** {_plain('; '.join(verification.problems))}."
+    loaders = " and by ".join(dict.fromkeys(each.loader for each in formats))
     return (
-        "**Verified.** Loaded by stock diffusers, it predicts what the trained weights predict: "
+        f"**Verified.** Loaded by {loaders}, it predicts what the trained weights predict: "
         f"the difference is {verification.error:.2%} of the change that training made."
     )
 
 
-def _usage(run: Run, exported_name: str) -> str:
-    job, base = run.job, run.manifest.base
+def _usage(formats: Sequence[Format]) -> list[str]:
+    stock = next((each for each in formats if each.loader == Format.loader), None)
+    single = next((each for each in formats if each.name.endswith(".safetensors")), None)
+    folder = "checkpoints" if trains_base(formats[0].run.job) else "loras"
+    return [
+        _code(_in_diffusers(stock)) if stock else "diffusers cannot load this kind of adapter.",
+        *([f"For ComfyUI, put {_plain(single.name)} in `models/{folder}`."] if single else []),
+    ]
+
+
+def _in_diffusers(exported: Format) -> str:
+    job, base = exported.run.job, exported.run.manifest.base
+    classes = ["DiffusionPipeline"]
     if trains_base(job):
-        loading = [f"pipeline = DiffusionPipeline.from_pretrained({job.output.push_to or exported_name!r})"]
+        loading = [f"pipeline = DiffusionPipeline.from_pretrained({job.output.push_to or exported.name!r})"]
     else:
-        loading = [
-            f"pipeline = DiffusionPipeline.from_pretrained({base.source.label!r})",
-            f"pipeline.load_lora_weights({job.output.push_to or '.'!r}, weight_name={exported_name!r})",
-        ]
-    prompt = (job.samples.prompts or [run.manifest.pictures[0].caption])[0]
-    drawing = f"pipeline({prompt!r}, guidance_scale={job.samples.guidance:g}).images[0].save('sample.png')"
-    return "\n".join(["from diffusers import DiffusionPipeline", "", *loading, drawing])
+        if base.parts and base.entry.flow:
+            classes.append(denoiser := type(exported.model.empty(base.entry.denoiser)).__name__)
+            config = f"config={base.parts.label!r}, subfolder='transformer'"
+            loading = [
+                f"transformer = {denoiser}.from_single_file({base.source.label!r}, {config})",
+                f"pipeline = DiffusionPipeline.from_pretrained({base.parts.label!r}, transformer=transformer)",
+            ]
+        elif base.parts:
+            classes = [base.entry.pipeline]
+            loading = [f"pipeline = {base.entry.pipeline}.from_single_file({base.source.label!r})"]
+        else:
+            loading = [f"pipeline = DiffusionPipeline.from_pretrained({base.source.label!r})"]
+        loading.append(f"pipeline.load_lora_weights({job.output.push_to or '.'!r}, weight_name={exported.name!r})")
+    if not trains_base(job) and (changes := exported.model.scheduler_changes()):
+        settings = "".join(f", {key}={value!r}" for key, value in changes.items())
+        classes.append("EulerDiscreteScheduler")
+        loading.append(f"pipeline.scheduler = EulerDiscreteScheduler.from_config(pipeline.scheduler.config{settings})")
+    prompt = (job.samples.prompts or [exported.run.manifest.pictures[0].caption])[0]
+    options = (
+        f"num_inference_steps={job.samples.steps}, {base.entry.guidance_arguments.format(f'{job.samples.guidance:g}')}"
+    )
+    drawing = f"pipeline(prompt={prompt!r}, {options}).images[0].save('sample.png')"
+    return "\n".join([f"from diffusers import {', '.join(classes)}", "", *loading, drawing])
 
 
 def _code(text: str) -> str:

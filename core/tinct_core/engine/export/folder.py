@@ -29,7 +29,7 @@ class ModelFolder(WholeModel):
 
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
         base, pipeline = self.model.base, self.trained(checkpoint, vae=torch.float32).pipeline
-        if base.parts:  # Its config is borrowed, perhaps from a model of another size.
+        if base.parts and not base.entry.flow:  # Its config is borrowed, perhaps from a model of another size.
             size = base.resolution // pipeline.vae_scale_factor
             getattr(pipeline, base.entry.denoiser).register_to_config(sample_size=size)
         with hidden("deepspeed"):  # Saving would load it, only to find that the model is not wrapped.
@@ -41,13 +41,15 @@ class ModelFolder(WholeModel):
                 # Given no dtype, transformers follows this and diffusers takes fp32; a mixed pipeline crashes.
                 config["dtype"] = "float32"
             file.write_text(json.dumps(config, indent=2) + "\n")
+        for file in path.glob("*/*.safetensors"):  # safetensors leaves them readable by their owner alone.
+            shutil.copymode(path / "model_index.json", file)
         for tokenizer in base.entry.tokenizers:
             # As they came: transformers 5 saves no vocab.json and merges.txt, which its older releases need.
             shutil.rmtree(path / tokenizer)
             shutil.copytree(self.model.folder / tokenizer, path / tokenizer, copy_function=shutil.copyfile)
 
-    def load_with_stock_loader(self, path: Path, dtype: torch.dtype) -> Family:
-        return self.model.saved_at(path).load(self.predicting_parts(dtype) | {"vae": torch.float32})
+    def load(self, path: Path) -> Family:
+        return self.ready(self.model.saved_at(path).load(self.parts() | {"vae": torch.float32}))
 
 
 def full_formats(run: Run, model: ModelFiles, device: Device) -> list[Format]:

@@ -1,15 +1,19 @@
 """What every exported format provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.families.base import Family
 from tinct_core.engine.hardware import DTYPES, Device
 from tinct_core.engine.loading import ModelFiles
+from tinct_core.engine.storage import for_inference
 from tinct_core.engine.trainee import Trainee
 from tinct_core.runs import Run
 
@@ -19,14 +23,23 @@ class Format(ABC):
     run: Run
     model: ModelFiles
     device: Device
+    loader: ClassVar[str] = "stock diffusers"
 
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.run.job.output.dtype]
 
-    def predicting_parts(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    def parts(self) -> dict[str, torch.dtype]:
+        """Those that make the prediction, each in the format in which its untrained weights reach a user."""
         entry = self.model.base.entry
-        return dict.fromkeys([entry.denoiser, *entry.text_encoders], dtype)
+        return {part: self.model.stored_dtype(part) for part in (entry.denoiser, *entry.text_encoders)}
+
+    def ready(self, family: Family) -> Family:
+        """Makes it compute in fp32 on a device of any size, with the base quantised as it was in training."""
+        for part in self.parts():
+            quantize = self.run.job.model.quantize if part == self.model.base.entry.denoiser else "none"
+            for_inference(family.part(part).eval(), self.device.place, torch.float32, quantize, on_host=True)
+        return family
 
     @property
     @abstractmethod
@@ -37,11 +50,12 @@ class Format(ABC):
     def write(self, checkpoint: Checkpoint, path: Path) -> None: ...
 
     @abstractmethod
-    def load_with_stock_loader(self, path: Path, dtype: torch.dtype) -> Family: ...
+    def load(self, path: Path) -> Family:
+        """The model that `loader` makes of the file, `ready` to compute."""
 
-    @abstractmethod
-    def base_dtype(self, computing: torch.dtype) -> torch.dtype:
-        """The format through which the base's weights reach a stock pipeline that computes in `computing`."""
+    def rounded(self, trainee: Trainee, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights, with no more digits than the file holds."""
+        return ((name, value.to(self.dtype)) for name, value in weights.items())
 
     def required_keys(self, trainee: Trainee) -> set[str] | None:
         """The tensor names that other programs need, where loading with diffusers does not prove them."""

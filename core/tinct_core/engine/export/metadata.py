@@ -16,17 +16,18 @@ def adapter_metadata(run: Run, step: int) -> dict[str, str]:
         "format": "pt",
         "modelspec.sai_model_spec": "1.0.0",
         "modelspec.architecture": f"{base.entry.modelspec[velocity]}/lora",
-        "modelspec.implementation": "https://github.com/Stability-AI/generative-models",
+        "modelspec.implementation": base.entry.implementation,
         "modelspec.title": job.name,
         "modelspec.resolution": f"{job.side}x{job.side}",
-        "modelspec.prediction_type": "v" if velocity else "epsilon",
+        "modelspec.prediction_type": base.prediction and ("v" if velocity else "epsilon"),
         "ss_base_model_version": base.entry.kohya_version[velocity],
         "ss_v2": base.entry.kohya_version[velocity].startswith("sd_v2"),
         "ss_sd_model_name": base.source.label,
         "ss_output_name": job.name,
-        "ss_network_module": "networks.lora",
+        "ss_network_module": "networks.lora" if job.method.kind == "lora" else "lycoris.kohya",
         "ss_network_dim": job.method.rank,
         "ss_network_alpha": job.method.alpha,
+        "ss_zero_terminal_snr": base.zero_terminal_snr,
         "ss_clip_skip": job.model.clip_skip,
         "ss_resolution": (job.side, job.side),
         "ss_steps": step,
@@ -35,4 +36,4 @@ def adapter_metadata(run: Run, step: int) -> dict[str, str]:
         "ss_num_train_images": run.manifest.epoch_size,
         "ss_tag_frequency": json.dumps({"data": dict(tags.most_common(TAGS_KEPT))}),
     }
-    return {key: str(value) for key, value in fields.items()}
+    return {key: str(value) for key, value in fields.items() if value is not None}

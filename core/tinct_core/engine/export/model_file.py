@@ -26,14 +26,15 @@ class ModelFile(WholeModel):
         metadata = {
             "modelspec.sai_model_spec": "1.0.0",
             "modelspec.architecture": base.entry.modelspec[base.prediction == "v_prediction"],
-            "modelspec.implementation": "https://github.com/Stability-AI/generative-models",
+            "modelspec.implementation": base.entry.implementation,
             "modelspec.title": job.name,
             "modelspec.resolution": f"{job.side}x{job.side}",
         }
         family = self.trained(checkpoint, vae=self.model.stored_dtype("vae"))
         write_single_file(family.pipeline, base.family, path, metadata)
 
-    def load_with_stock_loader(self, path: Path, dtype: torch.dtype) -> Family:
+    def load(self, path: Path) -> Family:
+        dtype = self.dtype
         base, own = self.model.base, self.model.load({"vae": dtype})
         # Configs alone: diffusers would take a part that it misses in the file from a folder that had weights.
         with tempfile.TemporaryDirectory() as configs:
@@ -54,7 +55,7 @@ class ModelFile(WholeModel):
         loaded = pipeline.vae.state_dict()  # The probe does not reach the VAE.
         if not all(torch.equal(tensor, loaded[name]) for name, tensor in own.part("vae").state_dict().items()):
             raise ValueError("its VAE is not the one that was trained with")
-        return type(own)(pipeline, self.model.options)
+        return self.ready(type(own)(pipeline, self.model.options))
 
     def _encoders_of_one_width(self, path: Path, configs: str, dtype: torch.dtype) -> dict[str, Any]:
         """diffusers tells a file's encoders apart by width. Where that cannot work, it is shown one at a time."""

@@ -1,16 +1,16 @@
-"""Proving that an export, through the stock loader, predicts what the trained weights predict."""
+"""Proving that an export, through a loader that is not Tinct's model, predicts what the trained weights predict."""
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import product
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from tinct_core.engine.adapters.kinds import adapter_layers
 from tinct_core.engine.chance import generator, normal
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.formats import Format
@@ -24,114 +24,114 @@ log = logging.getLogger(__name__)
 
 TOLERANCE = 0.01
 """The largest error that passes, as a share of what training changed."""
+ROUNDING = 16 * torch.finfo(torch.float32).eps
+"""What passes in any case, as a share of the output: the same sums in another order."""
 PROBE_SIDE = 32
 PROBE_TIMESTEPS = (200.0, 700.0)
 
 Outputs = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
 class _Reference:
-    """The probe's outputs from Tinct's own model, which never saw the export."""
+    """Tinct's own model, which never saw the export."""
 
-    untrained: Outputs
-    unrounded: Outputs
-    trained: Outputs
-    keys: set[str] | None
+    def __init__(self, exported: Format, checkpoint: Checkpoint) -> None:
+        self._exported, self._weights = exported, dict(checkpoint.learned())
+        self._trainee = assemble(exported.run, exported.model, exported.parts(), exported.device)
+        self._parameters = self._trainee.trainable()
+        exported.ready(self._trainee.family)
+        adapters = [layer for _, layer in adapter_layers(self._trainee)]
+        for layer in adapters:
+            layer.enable_adapters(False)
+        self.untrained = _probe(self._trainee.family, exported)
+        for layer in adapters:
+            layer.enable_adapters(True)
+        self.unrounded = self._probe_with(self._weights.items())
+
+    def as_in(self, exported: Format) -> Outputs:
+        return self._probe_with(exported.rounded(self._trainee, self._weights))
+
+    def keys_of(self, exported: Format) -> set[str] | None:
+        return exported.required_keys(self._trainee)
+
+    def _probe_with(self, weights: Iterable[tuple[str, Tensor]]) -> Outputs:
+        for name, tensor in weights:
+            self._parameters[name].data = tensor.view_as(self._parameters[name])
+        return _probe(self._exported.ready(self._trainee.family), self._exported)
 
 
-def verify(
-    formats: Sequence[Format], checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | None = None
-) -> Verification:
-    """Both sides compute in `dtype`: by default fp32 if that fits the device, else as in training."""
+def verify(formats: Sequence[Format], checkpoint: Checkpoint, folder: Path) -> Verification:
     try:
-        return _verify(formats, checkpoint, folder, dtype)
+        return _verify(formats, checkpoint, folder)
     except torch.OutOfMemoryError:
-        log.info("The whole model does not fit the GPU, so it is verified on the CPU.")
+        log.info("The GPU has too little memory free, so the model is verified on the CPU.")
     release_memory()
-    return _verify([replace(each, device=HOST) for each in formats], checkpoint, folder, dtype)
+    return _verify([replace(each, device=HOST) for each in formats], checkpoint, folder)
 
 
-def _verify(formats: Sequence[Format], checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | None) -> Verification:
-    exported = formats[0]  # They all hold the same weights, so one reference serves.
-    run = exported.run
+@torch.no_grad()
+def _verify(formats: Sequence[Format], checkpoint: Checkpoint, folder: Path) -> Verification:
+    run = formats[0].run
     silent = set(learning_rates(run.job, run.manifest.base)) - set(checkpoint.counters.parts_with_gradient)
     problems = [f"{part} never had a gradient, so it learned nothing" for part in sorted(silent)]
     try:
-        dtype = dtype or _dtype_that_fits(exported)
-        reference = _reference(exported, checkpoint, dtype)
+        reference = _Reference(formats[0], checkpoint)
+        expected = [reference.as_in(each) for each in formats]
+        untrained, unrounded, keys = reference.untrained, reference.unrounded, list(map(reference.keys_of, formats))
+        del reference
         loaded = []
-        for each in formats:
+        for each, required in zip(formats, keys, strict=True):
             release_memory()
-            problems += _file_problems(folder / each.name, reference.keys)
-            loaded.append(_probe(each.load_with_stock_loader(folder / each.name, dtype), each, dtype))
+            problems += _file_problems(folder / each.name, required)
+            loaded.append(_probe(each.load(folder / each.name), each))
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError) and exported.device != HOST:
+        if isinstance(error, torch.OutOfMemoryError) and formats[0].device != HOST:
             raise
         log.exception("Verification could not finish.")
         return Verification(problems=[*problems, f"it could not be loaded and run ({type(error).__name__}: {error})"])
 
-    trained, errors = reference.trained, []
-    for outputs, name in product(loaded, trained):
-        effect, miss = _distance(trained[name], reference.untrained[name]), _distance(outputs[name], trained[name])
+    errors = []
+    for name, effect, miss, size in _comparisons(untrained, expected, loaded):
         errors.append(miss / effect if effect else 0.0)
         if not math.isfinite(effect + miss):
             return Verification(problems=[*problems, f"its {name} is NaN or infinite"])
-        # The second term allows for rounding in an output that training did not touch.
-        if miss > (TOLERANCE * effect or torch.finfo(dtype).eps * trained[name].norm().item()):
+        if miss > max(TOLERANCE * effect, ROUNDING * size):
             problems.append(f"its {name} is {miss:.3g} from the trained model's, where training moved it {effect:.3g}")
 
-    effect = _distance(trained["prediction"], reference.untrained["prediction"])
-    if not effect:
+    trained = expected[0]["prediction"]
+    effect = _distance(trained, untrained["prediction"])
+    if effect <= ROUNDING * trained.norm():
         problems.append("it predicts just what the base does; train longer or faster, or set output.dtype to fp32")
         return Verification(problems=problems, effect=0)
     return Verification(
         problems=problems,
         error=max(errors),
-        effect=effect / trained["prediction"].norm().item(),
-        rounding=_distance(trained["prediction"], reference.unrounded["prediction"]) / effect,
+        effect=effect / trained.norm().item(),
+        rounding=_distance(trained, unrounded["prediction"]) / effect,
     )
+
+
+def _comparisons(
+    untrained: Outputs, expected: list[Outputs], loaded: list[Outputs]
+) -> Iterator[tuple[str, float, float, float]]:
+    """For each output of each file: how far training moved it, how far the file misses it, and its size."""
+    for wanted, got in zip(expected, loaded, strict=True):
+        for name, value in wanted.items():
+            yield name, _distance(value, untrained[name]), _distance(got[name], value), float(value.norm())
 
 
 def _distance(first: Tensor, second: Tensor) -> float:
     return float((first - second).norm())
 
 
-def _dtype_that_fits(exported: Format) -> torch.dtype:
-    device, model = exported.device, exported.model
-    if device.place.type == "cpu":
-        return torch.float32
-    numbers = sum(size for part in exported.predicting_parts(device.dtype) for size, _ in model.stored_tensors(part))
-    free, _ = torch.cuda.mem_get_info(device.place)
-    return torch.float32 if 4 * numbers + 2**31 < free else device.dtype
-
-
-@torch.no_grad()
-def _reference(exported: Format, checkpoint: Checkpoint, dtype: torch.dtype) -> _Reference:
-    parts = exported.predicting_parts(exported.base_dtype(dtype))
-    trainee = assemble(exported.run.job, exported.model, parts, exported.device)
-
-    def probe_with(rounding: torch.dtype) -> Outputs:
-        parameters = trainee.trainable()
-        for name, tensor in checkpoint.weights():
-            parameters[name].copy_(tensor.to(rounding))
-        return _probe(trainee.family, exported, dtype)
-
-    untrained = _probe(trainee.family, exported, dtype)
-    return _Reference(untrained, probe_with(torch.float32), probe_with(exported.dtype), exported.required_keys(trainee))
-
-
-@torch.no_grad()
-def _probe(family: Family, exported: Format, dtype: torch.dtype) -> Outputs:
+def _probe(family: Family, exported: Format) -> Outputs:
     """The text encoders' outputs are compared too, or the denoiser's larger change would hide theirs."""
     place, pictures = exported.device.place, exported.run.manifest.pictures
-    for part in exported.predicting_parts(dtype):
-        family.part(part).to(place, dtype).eval()
-    channels = getattr(family.part(exported.model.base.entry.denoiser), "config").in_channels  # noqa: B009
-    latents = normal(generator("probe"), (2, channels, PROBE_SIDE, PROBE_SIDE)).to(place, dtype)
-    text = family.encode_text([pictures[0].caption, pictures[-1].caption])
+    latents = normal(generator("probe"), (2, family.latent_channels, PROBE_SIDE, PROBE_SIDE)).to(place)
     crops = [pictures[0].crop(), pictures[-1].crop()]
-    prediction = family.predict(latents, torch.tensor(PROBE_TIMESTEPS, device=place), text, crops)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        text = family.encode_text([pictures[0].caption, pictures[-1].caption])
+        prediction = family.predict(latents, torch.tensor(PROBE_TIMESTEPS, device=place), text, crops)
     return {name: tensor.double().cpu() for name, tensor in {"prediction": prediction, **text}.items()}
 
 

@@ -9,11 +9,13 @@ from tinct_core.engine.trainee import assemble
 
 
 class WholeModel(Format):
+    def parts(self) -> dict[str, torch.dtype]:
+        """An encoder that cannot be trained is passed on as it came."""
+        frozen = self.model.base.entry.frozen_encoders
+        return {part: stored if part in frozen else self.dtype for part, stored in super().parts().items()}
+
     def trained(self, checkpoint: Checkpoint, vae: torch.dtype) -> Family:
         """The whole pipeline with the checkpoint's weights, in the output's format."""
-        trainee = assemble(self.run.job, self.model, self.predicting_parts(self.dtype) | {"vae": vae}, self.device)
-        trainee.use_weights((name, tensor.to(self.dtype)) for name, tensor in checkpoint.weights())
+        trainee = assemble(self.run, self.model, self.parts() | {"vae": vae}, self.device)
+        trainee.use_weights((name, tensor.to(self.dtype)) for name, tensor in checkpoint.learned())
         return trainee.family
-
-    def base_dtype(self, computing: torch.dtype) -> torch.dtype:
-        return self.dtype

@@ -1,23 +1,23 @@
 """One file for each model family. `tinct_core.catalog` has the part that needs no torch."""
 
-from tinct_core.engine.families.base import Family
-from tinct_core.engine.families.flux1 import Flux1
-from tinct_core.engine.families.flux2_klein import Flux2Klein
-from tinct_core.engine.families.krea2 import Krea2
-from tinct_core.engine.families.qwen_image import QwenImage
-from tinct_core.engine.families.sd import StableDiffusion
-from tinct_core.engine.families.sd3 import StableDiffusion3
-from tinct_core.engine.families.sdxl import StableDiffusionXL
-from tinct_core.engine.families.z_image import ZImage
+from pkgutil import resolve_name
 
-FAMILIES: dict[str, type[Family]] = {
-    "sd15": StableDiffusion,
-    "sd2": StableDiffusion,
-    "sdxl": StableDiffusionXL,
-    "sd3": StableDiffusion3,
-    "flux1": Flux1,
-    "flux2-klein": Flux2Klein,
-    "qwen-image": QwenImage,
-    "z-image": ZImage,
-    "krea2": Krea2,
+from tinct_core.engine.families.base import Family
+
+# By name, since importing a pipeline imports its text encoders' code too.
+CLASSES = {
+    "sd15": "sd:StableDiffusion",
+    "sd2": "sd:StableDiffusion",
+    "sdxl": "sdxl:StableDiffusionXL",
+    "sd3": "sd3:StableDiffusion3",
+    "flux1": "flux1:Flux1",
+    "flux2-klein": "flux2_klein:Flux2Klein",
+    "qwen-image": "qwen_image:QwenImage",
+    "z-image": "z_image:ZImage",
+    "krea2": "krea2:Krea2",
 }
+
+
+def family_class(name: str) -> type[Family]:
+    found: type[Family] = resolve_name(f"{__name__}.{CLASSES[name]}")
+    return found

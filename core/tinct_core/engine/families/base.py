@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
-import torch
 from diffusers import DDPMScheduler
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -38,10 +38,9 @@ class LoraLayout:
     stores_alpha: bool
     """If not, alpha / rank is folded into the up matrix, since loaders then use a scale of 1."""
 
-    def tensors(self, key: str, down: Tensor, up: Tensor, alpha: float, dtype: torch.dtype) -> dict[str, Tensor]:
-        scaled = up if self.stores_alpha else up * (alpha / len(down))
-        matrices = {f"{key}.{self.down}.weight": down.to(dtype), f"{key}.{self.up}.weight": scaled.to(dtype)}
-        return matrices | ({f"{key}.alpha": torch.tensor(alpha, dtype=torch.float32)} if self.stores_alpha else {})
+
+KOHYA_LAYOUT = LoraLayout("lora_down", "lora_up", stores_alpha=True)
+PEFT_LAYOUT = LoraLayout("lora_A", "lora_B", stores_alpha=False)
 
 
 class Family(ABC):
@@ -50,7 +49,7 @@ class Family(ABC):
     """Arguments of `from_pretrained` that leave out what training does not use."""
     targets: ClassVar[Mapping[str, str]]
     """For each `method.targets`, a pattern for the ends of the adapted layers' names."""
-    lora_layout: ClassVar[LoraLayout] = LoraLayout("lora_down", "lora_up", stores_alpha=True)
+    lora_layout: ClassVar[LoraLayout] = KOHYA_LAYOUT
 
     def __init__(self, pipeline: Any, options: Model) -> None:
         self.pipeline, self.options = pipeline, options
@@ -78,6 +77,14 @@ class Family(ABC):
     @abstractmethod
     def unused_layers(self) -> list[str]:
         """Modules, as `part.path`, that never reach the prediction and so must not be trained."""
+
+    def uses(self, name: str) -> bool:
+        """Whether the layer or weight `part.path` reaches the prediction."""
+        return not f"{name}.".startswith(self._unused)
+
+    @cached_property
+    def _unused(self) -> tuple[str, ...]:
+        return tuple(f"{layer}." for layer in self.unused_layers())
 
     @abstractmethod
     def adapter_key(self, part: str, layer: str) -> str:

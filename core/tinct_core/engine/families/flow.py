@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from tinct_core.engine.families.base import Conditioning, Family, LoraLayout, collate_text
+from tinct_core.engine.families.base import PEFT_LAYOUT, Conditioning, Family, collate_text
 from tinct_core.engine.objective import Flow
 from tinct_core.job import Train
 
@@ -62,7 +62,7 @@ def mask_if_padded(text: Conditioning) -> Tensor | None:
 class FlowFamily(Family):
     without_extras: ClassVar[Mapping[str, Any]] = {}
     # The one layout that diffusers and ComfyUI read alike for all of these. SD3's loader refuses an alpha tensor.
-    lora_layout = LoraLayout("lora_A", "lora_B", stores_alpha=False)
+    lora_layout = PEFT_LAYOUT
     takes_packed: ClassVar[bool] = True
     """Whether the denoiser is given tokens, or cuts the latents into patches itself."""
 
@@ -91,7 +91,15 @@ class FlowFamily(Family):
         return self.pipeline.vae.config.shift_factor, self.pipeline.vae.config.scaling_factor
 
     def objective(self, options: Train) -> Flow:
-        return Flow(self.shift, noise_offset=options.noise_offset)
+        return Flow(
+            self.shift,
+            None if options.shift == "auto" else options.shift,
+            options.timesteps,
+            options.logit_mean,
+            options.logit_deviation,
+            options.mode_scale,
+            options.noise_offset,
+        )
 
     def shift(self, tokens: int) -> float:
         """By how much the pipeline moves its steps towards noise, for a picture of so many tokens."""

@@ -14,7 +14,20 @@ ATTENTION = rf"attn[12]\.to_(q|k|v|out\.0)|{clip.ATTENTION}"
 UNET_TARGETS = {"attention": ATTENTION, "all-linear": rf"{ATTENTION}|ff\.net\.(0\.proj|2)|{clip.FEED_FORWARD}"}
 
 
-class StableDiffusion(Family):
+class UNetFamily(Family):
+    targets = UNET_TARGETS
+
+    def sample(self, text: Conditioning, noise: Tensor, guidance: float, **arguments: Any) -> Tensor:
+        # Without this, guidance overexposes a model with zero terminal SNR (Lin et al., 2023).
+        rescale = 0.7 if self.pipeline.scheduler.config.get("rescale_betas_zero_snr") else 0.0
+        return super().sample(clip.unpadded(text), noise, guidance, guidance_rescale=rescale, **arguments)
+
+    def unused_layers(self) -> list[str]:
+        """An LCM has a layer for its guidance scale, which training does not give it."""
+        return ["unet.time_embedding.cond_proj"]
+
+
+class StableDiffusion(UNetFamily):
     pipeline_class = StableDiffusionPipeline
     without_extras: ClassVar[Mapping[str, Any]] = {
         "safety_checker": None,
@@ -22,7 +35,6 @@ class StableDiffusion(Family):
         "image_encoder": None,
         "requires_safety_checker": False,
     }
-    targets = UNET_TARGETS
 
     def encode_text(self, captions: Sequence[str]) -> Conditioning:
         encoder = self.pipeline.text_encoder
@@ -36,7 +48,8 @@ class StableDiffusion(Family):
 
     def unused_layers(self) -> list[str]:
         encoder = self.pipeline.text_encoder
-        return clip.last_layers("text_encoder", encoder, self.options.clip_skip - 1) if encoder else []
+        skipped = clip.last_layers("text_encoder", encoder, self.options.clip_skip - 1) if encoder else []
+        return [*super().unused_layers(), *skipped]
 
     def adapter_key(self, part: str, layer: str) -> str:
         return "lora_unet_" + layer.replace(".", "_") if part == "unet" else clip.clip_key("lora_te", layer)

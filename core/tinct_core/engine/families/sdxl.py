@@ -1,6 +1,7 @@
 """Stable Diffusion XL."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -9,18 +10,18 @@ from torch import Tensor
 
 from tinct_core.data.buckets import Crop
 from tinct_core.engine.families import clip
-from tinct_core.engine.families.base import Conditioning, Family
-from tinct_core.engine.families.sd import UNET_TARGETS
+from tinct_core.engine.families.base import Conditioning
+from tinct_core.engine.families.sd import UNetFamily
+from tinct_core.engine.namings import renamed, unet_names
 
 
-class StableDiffusionXL(Family):
+class StableDiffusionXL(UNetFamily):
     pipeline_class = StableDiffusionXLPipeline
     without_extras: ClassVar[Mapping[str, Any]] = {
         "feature_extractor": None,
         "image_encoder": None,
         "add_watermarker": False,
     }
-    targets = UNET_TARGETS
 
     def encode_text(self, captions: Sequence[str]) -> Conditioning:
         pipeline = self.pipeline
@@ -52,24 +53,17 @@ class StableDiffusionXL(Family):
     def unused_layers(self) -> list[str]:
         # The second encoder's last layer is used, by the pooled embedding.
         encoder = self.pipeline.text_encoder
-        return [*clip.last_layers("text_encoder", encoder, 1), "text_encoder.final_layer_norm"] if encoder else []
+        skipped = [*clip.last_layers("text_encoder", encoder, 1), "text_encoder.final_layer_norm"] if encoder else []
+        return [*super().unused_layers(), *skipped]
 
     def adapter_key(self, part: str, layer: str) -> str:
         if part == "unet":
-            return "lora_unet_" + self._sgm_name(layer).replace(".", "_")
+            return "lora_unet_" + renamed(f"{layer}.", self._original_names).removesuffix(".").replace(".", "_")
         return clip.clip_key("lora_te1" if part == "text_encoder" else "lora_te2", layer)
 
-    def _sgm_name(self, layer: str) -> str:
-        """An attention block's layer in the original SDXL, which numbers the blocks of each side in one row."""
-        block, _, within = layer.partition(".attentions.")
-        index, _, rest = within.partition(".")
-        if block == "mid_block":
-            return f"middle_block.1.{rest}"
-        side, level = block.split(".")
-        position = int(level) * (self.pipeline.unet.config.layers_per_block + 1) + int(index)
-        return (
-            f"input_blocks.{position + 1}.1.{rest}" if side == "down_blocks" else f"output_blocks.{position}.1.{rest}"
-        )
+    @cached_property
+    def _original_names(self) -> Mapping[str, str]:
+        return unet_names(self.pipeline.unet)
 
     def latent_statistics(self) -> tuple[Tensor | float, Tensor | float]:
         vae = self.pipeline.vae

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from tinct_core.engine.adapters.kinds import adapter_layers
 from tinct_core.engine.batches import Batch
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.optimizers import build_optimizer, restored_step, set_rates
@@ -86,6 +87,9 @@ class Zero:
         half = config["fp16"]["enabled"] or config["bf16"]["enabled"]
         working = trainee.device.dtype if half else torch.float32
         if self._stage_3:
+            # All but a plain LoRA read their base layer's weight from outside it, so each is gathered as one.
+            for _, layer in adapter_layers(trainee) if job.method.kind != "lora" else ():
+                self._deepspeed.utils.set_z3_leaf_module(layer, True)
             for parameter in trainee.parameters():
                 parameter._ds_zero_init_dtype = working  # type: ignore[attr-defined]
             self._deepspeed.zero.Init(module=trainee, config_dict_or_path=config, dtype=working)

@@ -1,0 +1,1 @@
+"""Adapters: which layers get one, how each kind starts, and reading the files that other trainers wrote."""

@@ -1,0 +1,34 @@
+"""A LoRA that acts while a distilled base trains, and is neither trained, previewed nor exported."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from tinct_core.engine.adapters.lora_file import Lora
+from tinct_core.engine.hardware import Device
+
+
+class FrozenAdapter:
+    """Its tensors belong to no module, so no wrapper shards them and no checkpoint holds them."""
+
+    def __init__(self) -> None:
+        self._acts = True
+
+    def attach(self, model: nn.Module, layers: Mapping[str, Lora], device: Device) -> None:
+        for name, (down, up, alpha) in layers.items():
+            down, up = (each.to(device.place, device.dtype) for each in (down, up.float() * (alpha / len(down))))
+            model.get_submodule(name).register_forward_hook(partial(self._add, down, up))
+
+    @contextmanager
+    def left_out(self) -> Iterator[None]:
+        self._acts = False
+        try:
+            yield
+        finally:
+            self._acts = True
+
+    def _add(self, down: Tensor, up: Tensor, layer: nn.Module, given: tuple[Tensor], output: Tensor) -> Tensor:
+        return output + linear(linear(given[0], down), up) if self._acts else output

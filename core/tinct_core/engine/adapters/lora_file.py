@@ -1,0 +1,79 @@
+"""Matching a LoRA file, as kohya_ss, diffusers or ai-toolkit wrote it, to the layers of a model."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from tinct_core.engine.adapters.targets import weighted_layers
+from tinct_core.engine.families.base import Family
+from tinct_core.errors import Refusal
+from tinct_core.models.lora import DENOISER, split_key
+
+
+class Lora(NamedTuple):
+    down: Tensor
+    up: Tensor
+    alpha: float
+
+
+def read_lora(field: str, path: Path, family: Family, parts: Iterable[str]) -> dict[str, Lora]:
+    """By `part.layer`, and in the shapes that those layers take."""
+    layers, names = {}, {}
+    for part in parts:
+        role = part if part.startswith("text_encoder") else DENOISER
+        for name, layer in weighted_layers(family.part(part)):
+            layers[f"{part}.{name}"] = layer
+            for key in (f"{part}.{name}", family.adapter_key(part, name)):
+                names[role, split_key(f"{key}.alpha").layer] = f"{part}.{name}"
+
+    tensors = load_file(path)
+    if not all(split_key(key)[:2] in names for key in tensors):
+        tensors = _in_diffusers_names(tensors, family)
+    grouped: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        role, layer_name, matrix = split_key(key)
+        if (role, layer_name) not in names or not matrix:
+            raise Refusal.of(field, f"has {key}, which fits no layer of the base; use a LoRA made for its family")
+        grouped.setdefault(names[role, layer_name], {})[matrix] = tensor
+
+    found, stated = {}, _stated_alphas(path)
+    for name, stored in grouped.items():
+        down, up, (outputs, *inputs) = stored.get("down"), stored.get("up"), layers[name].weight.shape
+        rank = 0 if down is None else len(down)
+        if (
+            down is None
+            or up is None
+            or (down[0].numel(), up.numel()) != (layers[name].weight[0].numel(), outputs * rank)
+        ):
+            raise Refusal.of(field, f"does not fit the base's {name}; use a LoRA made for its family")
+        alpha = float(stored["alpha"]) if "alpha" in stored else _stated_alpha(stated, name) or rank
+        found[name] = Lora(down.reshape(rank, *inputs), up.reshape(outputs, rank, *[1] * (len(inputs) - 1)), alpha)
+    return found
+
+
+def _in_diffusers_names(tensors: dict[str, Tensor], family: Family) -> dict[str, Tensor]:
+    """The flow families' original layouts fuse layers. diffusers splits those, and folds their alphas in."""
+    with suppress(Exception):  # It raises errors of every kind for a file of another family.
+        if isinstance(converted := family.pipeline_class.lora_state_dict(dict(tensors)), dict) and converted:
+            return converted
+    return tensors
+
+
+def _stated_alphas(path: Path) -> Mapping[str, Any]:
+    """diffusers keeps peft's settings in the metadata, and writes no alpha tensors."""
+    with safe_open(path, "pt") as file:
+        return dict(json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}")))
+
+
+def _stated_alpha(stated: Mapping[str, Any], name: str) -> float | None:
+    part, _, layer = name.partition(".")
+    patterns = stated.get(f"{part}.alpha_pattern") or {}
+    own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?{re.escape(pattern)}", layer))
+    return next(own, stated.get(f"{part}.lora_alpha"))

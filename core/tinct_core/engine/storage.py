@@ -1,0 +1,138 @@
+"""Frozen linear layers whose weights are kept smaller, or elsewhere, than they are computed with.
+
+Only weights are quantised. Quantising activations too would make an example depend on the rest of its micro-batch.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+from tinct_core.engine.adapters.targets import IN_A_BLOCK
+
+NF4_BLOCK = 64
+
+Packed = tuple[Tensor, ...]
+
+
+class Codec(NamedTuple):
+    pack: Callable[[Tensor], Packed]
+    unpack: Callable[[Packed, torch.Size, torch.dtype], Tensor]
+
+
+def _pack_rows(dtype: torch.dtype, largest: float, weight: Tensor) -> Packed:
+    scales = weight.float().abs().amax(1, keepdim=True).clamp(min=1e-12) / largest
+    scaled = weight / scales
+    return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scales
+
+
+def _unpack_rows(packed: Packed, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return packed[0].float().mul_(packed[1]).to(dtype)
+
+
+def _pack_nf4(weight: Tensor) -> Packed:
+    from bitsandbytes.functional import quantize_4bit
+
+    blocks = pad(weight.float().flatten(), (0, -weight.numel() % NF4_BLOCK)).view(-1, NF4_BLOCK)
+    nibbles, state = quantize_4bit(blocks, blocksize=NF4_BLOCK, quant_type="nf4")
+    return nibbles, state.absmax
+
+
+def _unpack_nf4(packed: Packed, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    blocks = torch.Size((len(packed[1]), NF4_BLOCK))
+    state = QuantState(packed[1], blocks, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
+    weight: Tensor = dequantize_4bit(packed[0], state).flatten()[: shape.numel()].view(shape)
+    return weight
+
+
+CODECS = {
+    "fp8": Codec(partial(_pack_rows, torch.float8_e4m3fn, 448), _unpack_rows),
+    "int8": Codec(partial(_pack_rows, torch.int8, 127), _unpack_rows),
+    "nf4": Codec(_pack_nf4, _unpack_nf4),
+    "none": Codec(lambda weight: (weight,), lambda packed, shape, dtype: packed[0].to(dtype)),
+}
+
+
+class StoredLinear(nn.Linear):
+    """Its weight is no parameter or buffer, so no wrapper moves, casts or shards it."""
+
+    def __init__(self, layer: nn.Linear, packed: Packed, codec: Codec, place: torch.device, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features, self.bias = layer.in_features, layer.out_features, layer.bias
+        self.packed, self._codec, self._place, self._dtype = packed, codec, place, dtype
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        here = tuple(each.detach().to(self._place, non_blocking=True) for each in self.packed)
+        return self._codec.unpack(here, torch.Size((self.out_features, self.in_features)), self._dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        output: Tensor = _Product.apply(input.to(self._dtype), self)
+        return output
+
+
+class _Product(torch.autograd.Function):
+    """Unpacks the weight again for the backward pass. Autograd would keep every layer's until then."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, layer: StoredLinear) -> Tensor:
+        context.layer = layer
+        return linear(input, layer.weight, None if layer.bias is None else layer.bias.to(input.dtype))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0] @ context.layer.weight, None
+
+
+@torch.no_grad()
+def store_blocks(
+    model: nn.Module,
+    place: torch.device,
+    dtype: torch.dtype,
+    quantize: str = "none",
+    *,
+    on_host: bool,
+    pinned: bool = False,
+) -> None:
+    """Makes the linear layers of the model's blocks compute on `place` in `dtype`, taking them one at a time.
+
+    Unquantised, on the host and not pinned, they keep their own parameters, and so stay mapped from their files.
+    """
+    codec = CODECS[quantize]
+    for name in [name for name, layer in model.named_modules() if type(layer) is nn.Linear]:
+        if IN_A_BLOCK.search(name) and ".lora_" not in name:
+            layer: Any = model.get_submodule(name)
+            packed = codec.pack(layer.weight if quantize == "none" and on_host else layer.weight.to(place))
+            if on_host:
+                packed = tuple(
+                    each.cpu().pin_memory() if pinned and place.type == "cuda" else each.cpu() for each in packed
+                )
+            model.set_submodule(name, StoredLinear(layer, packed, codec, place, dtype))
+
+
+def for_inference(
+    model: nn.Module, place: torch.device, dtype: torch.dtype, quantize: str = "none", *, on_host: bool
+) -> None:
+    """The whole model computes on `place` in `dtype`, without its bulk ever being held in that format."""
+    store_blocks(model, place, dtype, quantize, on_host=on_host)
+    kept = set(map(id, kept_in_fp32(model)))
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(place, torch.float32 if id(parameter) in kept else dtype)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(place)
+
+
+def kept_in_fp32(model: nn.Module) -> list[nn.Parameter]:
+    """The few weights that the model's authors say half precision would spoil."""
+    names = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    return [each for name, each in model.named_parameters() if not names.isdisjoint(name.split("."))]
+
+
+def fits(size: int, place: torch.device) -> bool:
+    """Whether weights of so many bytes leave the device room to compute."""
+    return place.type == "cpu" or size + 2 * 2**30 < torch.cuda.mem_get_info(place)[0]

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import small_job, write_job, write_photos
 from tinct_core.access import Access
-from tinct_core.catalog import default_steps
+from tinct_core.defaults import default_steps
 from tinct_core.errors import Refusal
 from tinct_core.jobfile import job_fields, job_toml, load_job, parse_job
 from tinct_core.plan import make_plan

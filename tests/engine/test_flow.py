@@ -8,7 +8,7 @@ import pytest
 import torch
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-from tests.engine.families import FLOW_FAMILIES, entry_of, folder_of, loader
+from tests.engine.families import FLOW_FAMILIES, entry_of, loader
 from tests.tiny_flow import DISTILLED
 from tinct_core import catalog
 from tinct_core.engine import families
@@ -116,7 +116,7 @@ def test_the_catalogue_and_the_engine_have_the_same_families():
 
 @pytest.mark.parametrize("name", [*FLOW_FAMILIES, *DISTILLED])
 def test_the_catalogue_describes_the_saved_pipeline(bases, name):
-    entry, folder = entry_of(name), folder_of(bases, name)
+    entry, folder = entry_of(name), bases(name)
     index, denoiser, vae = (
         json.loads((folder / file).read_text())
         for file in ("model_index.json", f"{entry.denoiser}/config.json", "vae/config.json")

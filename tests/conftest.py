@@ -16,6 +16,10 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from more, and two tests run at a time.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-layout", action="store_true", help="Train each flow family under every strategy.")
+
+
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` must work where the service's libraries are not installed."""
     is_test = collection_path.name.startswith("test_") and collection_path.parent.name != "engine"
@@ -54,7 +58,7 @@ def bases(tmp_path_factory):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """Points this process at a stand-in for the Hub, whose `repositories`, `downloads` and `pushed` the test fills."""
-    from huggingface_hub import constants
+    from huggingface_hub import constants, hf_api
 
     found = SimpleNamespace(repositories={}, pushed={})
     with fake_hub(found.repositories, tmp_path / "hub", found.pushed) as (environment, found.downloads):
@@ -63,6 +67,7 @@ def hub(tmp_path, monkeypatch):
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         yield found

@@ -5,6 +5,9 @@ In `kohya_several_gpus`, `base` is a single file and `data` holds a folder such 
 a Hub data set or a parquet file.
 """
 
+from tinct_core.importers.convert import import_job
+from tinct_core.jobfile import job_fields
+
 COMMANDS = {
     "kohya_deepspeed": r"""
 accelerate launch --num_processes=1 --num_cpu_threads_per_process=2 "./train_db.py" \
@@ -58,3 +61,8 @@ accelerate launch --num_processes=1 train_dreambooth_lora_sdxl.py \
   --max_train_steps={steps} --output_dir=out --seed=0
 """,
 }
+
+
+def imported(name, base, data, vae=None, steps=3):
+    command = COMMANDS[name].format(base=base, data=data, vae=vae, steps=steps, resolution=64, class_images=2)
+    return job_fields(import_job({"command": command}).job)

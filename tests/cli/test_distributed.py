@@ -1,16 +1,19 @@
 """`tinct train` on several machines and under torchrun, as real commands."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import tomllib
 from contextlib import ExitStack
 
 import psutil
 import pytest
 from diffusers import DiffusionPipeline
 
+from tests.founding import COMMANDS
 from tests.service import alive
 from tests.support import TINCT, free_port, small_job, tinct, wait_for, write_job
 from tinct_core.runs import Report, Run
@@ -59,11 +62,9 @@ def two_hosts():
 
 def test_saving_under_ddp_on_two_machines_and_the_saved_keys_load(start_machine, bases, tmp_path):
     """The founding report: a DreamBooth LoRA, one device on each machine, with checkpoints and previews."""
-    job = {
-        "train": {"steps": 4, "checkpoint_every": 2},
-        "samples": {"prompts": ["sks toy"], "steps": 2, "every": 2},
-        "hardware": {"machines": 2},
-    }
+    command = COMMANDS["two_machines"].format(base=bases("sd15"), data="photos", steps=4, resolution=64)
+    job = tomllib.loads(tinct("import", "--", *shlex.split(command.replace("\\\n", "")), check=True).stdout)
+    job["samples"] |= {"steps": 2, "every": 2}
     rendezvous = f"127.0.0.1:{free_port()}"
     launchers = [start_machine(number, rendezvous, **job) for number in (1, 0)]
     assert [launcher.wait(200) for launcher in launchers] == [0, 0]

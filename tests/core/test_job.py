@@ -22,7 +22,7 @@ from tinct_core.plan import make_plan
         ({"train": {"resolution": 100}}, "train.resolution", "multiple of 32"),
         ({"train": {"learning_rate": float("nan")}}, "train.learning_rate", "finite"),
         ({"hardware": {"micro_batch": "many"}}, "hardware.micro_batch", "'auto', or input should be a valid integer"),
-        ({"method": {"kind": "dreambooth"}}, "method.kind", "'lora' or 'full'"),
+        ({"method": {"kind": "dreambooth"}}, "method.kind", "'lokr' or 'full'"),
         ({"method": {"kind": "full", "rank": 4}}, "method.rank", "only where method.kind is lora"),
         ({"train": {"text_encoder_learning_rate": 1e-5}}, "train.text_encoder_learning_rate", "text_encoder is true"),
         ({"model": {"clip_skip": 4}}, "model.clip_skip", "only 3 layers"),

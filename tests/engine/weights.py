@@ -19,15 +19,16 @@ def weights(run):
     return dict(latest_checkpoint(run).weights())
 
 
-def update(run):
-    """All that training added to the weights, as one vector."""
+def update(run, exported=False):
+    """All that training added to the weights, or to their running mean, as one vector."""
+    learned = dict(latest_checkpoint(run).learned()) if exported else weights(run)
     start = build_trainee(run, model_of(run), CPU, None).trainable()
-    return torch.cat([(tensor - start[name].detach()).flatten() for name, tensor in sorted(weights(run).items())])
+    return torch.cat([(tensor - start[name].detach()).flatten() for name, tensor in sorted(learned.items())])
 
 
-def relative_error(run, reference):
-    expected = update(reference)
-    return float((update(run) - expected).norm() / expected.norm())
+def relative_error(run, reference, exported=False):
+    expected = update(reference, exported)
+    return float((update(run, exported) - expected).norm() / expected.norm())
 
 
 def identical(first, second):

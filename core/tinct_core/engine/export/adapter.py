@@ -21,8 +21,6 @@ from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.trainee import Trainee, assemble
 from tinct_core.runs import Run
 
-FOLDED_INTO = ("lora_B", "hada_w2_a", "lokr_w2_b")
-
 
 class AdapterFile(Format):
     """A LoRA, which diffusers, ComfyUI and A1111 all read."""
@@ -47,19 +45,23 @@ class AdapterFile(Format):
     def _key(self, family: Family, name: str) -> str:
         return family.adapter_key(*name.split(".", 1))
 
+    def _stores_alpha(self, trainee: Trainee) -> bool:
+        """diffusers misreads alphas that differ between layers. Where there are none, every program takes 1."""
+        alphas = {round(_alpha(layer), 6) for _, layer in adapter_layers(trainee)}
+        return self._layout(trainee.family).stores_alpha and len(alphas) == 1
+
     def _folds(self, trainee: Trainee) -> dict[str, float]:
-        """What each layer's output matrix is multiplied by. diffusers reads one alpha for all layers, or none."""
-        layers = dict(adapter_layers(trainee))
-        alphas = {round(layer.scaling["default"] * layer.r["default"], 6) for layer in layers.values()}
-        kept = self._layout(trainee.family).stores_alpha and len(alphas) == 1
-        return {name: 1.0 if kept else layer.scaling["default"] for name, layer in layers.items()}
+        """What each layer's up matrix is multiplied by."""
+        stored = self._stores_alpha(trainee)
+        return {name: 1.0 if stored else layer.scaling["default"] for name, layer in adapter_layers(trainee)}
 
     def _matrix(self, key: str, value: Tensor, fold: float) -> Tensor:
         """Magnitudes stay fp32: training moves them by less than half precision resolves."""
-        return value if key == MAGNITUDE else (value * fold if key in FOLDED_INTO else value).to(self.dtype)
+        return value if key == MAGNITUDE else (value * fold if key == "lora_B" else value).to(self.dtype)
 
     def _tensors(self, trainee: Trainee) -> dict[str, Tensor]:
         tensors, layout, folds = {}, self._layout(trainee.family), self._folds(trainee)
+        stores_alpha = self._stores_alpha(trainee)
         suffixes = {
             "lora_A": f"{layout.down}.weight",
             "lora_B": f"{layout.up}.weight",
@@ -69,16 +71,15 @@ class AdapterFile(Format):
             stem = self._key(trainee.family, name)
             for key, value in matrices(layer).items():
                 tensors[f"{stem}.{suffixes.get(key, key)}"] = self._matrix(key, value.detach().cpu(), folds[name])
-            if layout.stores_alpha:
-                alpha = layer.scaling["default"] / folds[name] * layer.r["default"]
-                tensors[f"{stem}.alpha"] = torch.tensor(alpha, dtype=torch.float32)
+            if stores_alpha:
+                tensors[f"{stem}.alpha"] = torch.tensor(_alpha(layer), dtype=torch.float32)
         return tensors
 
     def rounded(self, trainee: Trainee, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         folds = self._folds(trainee)
         for name, value in weights.items():
             layer, _, key = name.partition(".default")[0].rpartition(".")
-            yield name, self._matrix(key, value, folds[layer]).float() / (folds[layer] if key in FOLDED_INTO else 1)
+            yield name, self._matrix(key, value, folds[layer]).float() / (folds[layer] if key == "lora_B" else 1)
 
     def load(self, path: Path) -> Family:
         family = self.model.load(self.parts())
@@ -95,6 +96,9 @@ class LycorisFile(AdapterFile):
 
     loader = "a reader of ComfyUI's format"
 
+    def _stores_alpha(self, trainee: Trainee) -> bool:
+        return True
+
     def load(self, path: Path) -> Family:
         family = self.ready(self.model.load(self.parts()))
         patch(family, self.parts(), load_file(path))
@@ -110,13 +114,11 @@ class ComfyDora(LycorisFile):
         return trainee
 
     def _tensors(self, trainee: Trainee) -> dict[str, Tensor]:
-        tensors, folds = super()._tensors(trainee), self._folds(trainee)
+        tensors = super()._tensors(trainee)
         for name, layer in adapter_layers(trainee):
             stem, base = self._key(trainee.family, name), layer.base_layer.weight.detach().cpu()
-            down, up = (
-                self._matrix(key, matrices(layer)[key].detach().cpu(), folds[name]) for key in ("lora_A", "lora_B")
-            )
-            change = up.float().flatten(1) @ down.float().flatten(1) * (layer.scaling["default"] / folds[name])
+            down, up = (self._matrix(key, matrices(layer)[key].detach().cpu(), 1) for key in ("lora_A", "lora_B"))
+            change = up.float().flatten(1) @ down.float().flatten(1) * layer.scaling["default"]
             gain = tensors.pop(f"{stem}.{MAGNITUDE}.weight").flatten() / row_norms(base.flatten(1) + change)
             tensors[f"{stem}.dora_scale"] = (gain * row_norms(base)).view(-1, *[1] * (base.ndim - 1))
         return tensors
@@ -142,6 +144,10 @@ FILES: dict[str, tuple[type[AdapterFile], ...]] = {
 
 def adapter_formats(run: Run, model: ModelFiles, device: Device) -> list[Format]:
     return [each(run, model, device) for each in FILES[run.job.method.kind]]
+
+
+def _alpha(layer: Any) -> float:
+    return float(layer.scaling["default"] * layer.r["default"])
 
 
 @contextmanager

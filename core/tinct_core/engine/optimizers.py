@@ -82,6 +82,14 @@ def keep_average(optimizer: torch.optim.Optimizer, decay: Callable[[], float]) -
     optimizer.register_step_post_hook(average)
 
 
+@torch.no_grad()
+def swap_with_average(optimizer: torch.optim.Optimizer) -> None:
+    for parameter, state in optimizer.state.items():
+        own = parameter.clone()
+        parameter.copy_(state[AVERAGE])
+        state[AVERAGE].copy_(own)
+
+
 def average_decay(options: Train, step: int) -> float:
     """Lower at first, as in diffusers, or the mean of a short run would be mostly its untrained start."""
     return min(options.ema_decay, step / (step + 9))

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 
@@ -14,12 +14,12 @@ from tinct_core.engine.context import Context
 from tinct_core.engine.examples import Example
 from tinct_core.engine.hardware import MemoryPlan, release_memory
 from tinct_core.engine.optimizers import (
-    AVERAGE,
     average_decay,
     group_numbers,
     keep_average,
     rate_factor,
     restore_group_numbers,
+    swap_with_average,
     watch_gradients,
 )
 from tinct_core.engine.outcome import StartAgain
@@ -78,9 +78,14 @@ class Updater:
     @contextmanager
     def as_exported(self) -> Iterator[None]:
         """Within the block the model computes with the weights that an export would hold."""
-        averaged = self._context.run.job.train.ema_decay
-        with self._strategy.using_state(AVERAGE) if averaged else nullcontext():
-            yield
+        self._swap_with_average()
+        yield  # After an error this rank ends, and must not wait for the others in a gather.
+        self._swap_with_average()
+
+    def _swap_with_average(self) -> None:
+        if self._context.run.job.train.ema_decay and self._strategy.optimizer.state:
+            swap_with_average(self._strategy.optimizer)
+            self._strategy.refresh()
 
     @torch.no_grad()
     def loss_of(self, examples: list[Example]) -> float:

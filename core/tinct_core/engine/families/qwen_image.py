@@ -54,7 +54,8 @@ class QwenImage(WithQwenVAE):
         return flow.unpack(tokens, latents)
 
     def sample(self, text: Conditioning, noise: Tensor, guidance: float, **arguments: Any) -> Tensor:
-        # This pipeline ignores `guidance_scale`.
+        # This pipeline ignores `guidance_scale`, and its scheduler divides by zero if there is one step.
+        arguments["num_inference_steps"] = max(2, arguments["num_inference_steps"])
         drawn = self.pipeline(**prompt_arguments(text), latents=flow.pack(noise), true_cfg_scale=guidance, **arguments)
         return flow.unpack(drawn.images, noise)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -74,20 +73,8 @@ class SingleDevice:
             for key, value in sorted(self.optimizer.state.get(parameter, {}).items()):
                 yield name, key, self._whole(torch.as_tensor(value))
 
-    @contextmanager
-    def using_state(self, key: str) -> Iterator[None]:
-        self._swap(key)
-        try:
-            yield
-        finally:
-            self._swap(key)
-
-    @torch.no_grad()
-    def _swap(self, key: str) -> None:
-        for parameter, state in self.optimizer.state.items():
-            own = parameter.clone()
-            parameter.copy_(state[key])
-            state[key].copy_(own)
+    def refresh(self) -> None:
+        """The optimizer's weights are the model's own."""
 
     def observed_layout(self) -> Layout:
         return Layout("single", 1, offload=False, precision=self.trainee.computed_in)

@@ -1,7 +1,6 @@
 """What the loop asks of a strategy. Every rank makes the same calls in the same order."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import torch
@@ -41,8 +40,8 @@ class Strategy(Protocol):
     def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
         """The parameter's name, the optimizer's name for the value, and the whole value, one at a time."""
 
-    def using_state(self, key: str) -> AbstractContextManager[None]:
-        """Within the block each weight that trains has its value under `key` in the optimizer's state, if any."""
+    def refresh(self) -> None:
+        """Makes the model compute with the weights that the optimizer holds, after they were changed outside a step."""
 
     def observed_layout(self) -> Layout:
         """Read from the wrapper and from the last forward pass, never from the job."""

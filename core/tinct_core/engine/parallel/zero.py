@@ -8,7 +8,6 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -87,9 +86,10 @@ class Zero:
         half = config["fp16"]["enabled"] or config["bf16"]["enabled"]
         working = trainee.device.dtype if half else torch.float32
         if self._stage_3:
-            # All but a plain LoRA read their base layer's weight from outside it, so each is gathered as one.
+            # All but a plain LoRA read weights outside the forward pass of the module that owns them.
             for _, layer in adapter_layers(trainee) if job.method.kind != "lora" else ():
-                self._deepspeed.utils.set_z3_leaf_module(layer, True)
+                for parameter in layer.parameters():
+                    self._deepspeed.zero.register_external_parameter(layer, parameter)
             for parameter in trainee.parameters():
                 parameter._ds_zero_init_dtype = working  # type: ignore[attr-defined]
             self._deepspeed.zero.Init(module=trainee, config_dict_or_path=config, dtype=working)
@@ -127,15 +127,9 @@ class Zero:
             for key in sorted(example):
                 yield name, key, example[key] if key == "step" else gather(parameter, key)
 
-    @contextmanager
-    def using_state(self, key: str) -> Iterator[None]:
-        self._compute_with((name, value) for name, found, value in self.optimizer_state() if found == key)
-        yield  # After an error the ranks start again, and these gathers would wait for one that has left.
-        self._compute_with(self.weights())
-
-    def _compute_with(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        """Changes the working copies, and leaves the masters alone."""
-        for name, whole in weights:
+    def refresh(self) -> None:
+        self._engine.empty_partition_cache()  # A weight that stage 3 is fetching ahead cannot be written.
+        for name, whole in self.weights():
             parameter = self._parameters[name]
             with self._deepspeed.zero.GatheredParameters(parameter, modifier_rank=0, enabled=self._stage_3):
                 parameter.data.copy_(whole)

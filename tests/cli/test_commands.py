@@ -86,6 +86,11 @@ def test_a_run_killed_mid_epoch_and_started_again_ends_bit_identical(bases, phot
             wait_for(lambda step=step: step in steps_done(broken))
             process.send_signal(signal.SIGSTOP)
             second = tinct("train", job, "--output", broken.path)
+            if number == signal.SIGINT:  # While the run is locked, and may prune at any moment.
+                exported = tinct("export", broken.path, "--step", 21, check=True).stdout.split()
+                assert exported[-1] == str(broken.exports / "step-000021" / "model.safetensors")
+                assert [path.name for path in broken.exports.iterdir()] == ["step-000021"]
+                assert tinct("export", broken.path, "--step", 22).returncode == 2
             process.send_signal(number)
             process.send_signal(signal.SIGCONT)
             assert b"Traceback" not in process.stderr.read()

@@ -50,6 +50,7 @@ def test_photos_in_verified_model_out(server, bases, photos):
     for path in ("state.json", "output/%2e%2e/%2e%2e/%2e%2e/secrets/token", "output", "%2fetc/passwd"):
         assert api.get(f"{JOBS}/{id}/artifacts/{path}").status_code == 404
 
+    assert "the run has [3]" in api.post(f"{JOBS}/{id}/checkpoints/2/export").json()["detail"]
     assert api.post(f"{JOBS}/{id}/cancel").status_code == 409
     assert api.delete(f"{JOBS}/{id}").status_code == 204
     assert api.get(f"{JOBS}/{id}").status_code == api.get(f"{JOBS}/{id}/events").status_code == 404

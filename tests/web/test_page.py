@@ -56,6 +56,9 @@ def test_dropped_photos_come_back_as_a_lora_that_diffusers_loads(page, server, b
     expect(page.locator("#downloads")).to_contain_text("Verified")
     expect(page.locator("#loss canvas, #loss svg.marks")).to_be_visible()
     assert "Training: 20/20" in page.locator("#log textarea").input_value()
+    page.get_by_role("button", name="Make a model file").click()
+    expect(page.locator("#exported a").first).to_contain_text("step-000020/", **MINUTES)
+    assert server.api.get(page.locator("#exported a").first.get_attribute("href")).status_code == 200
     expect(page.locator("#previews img")).to_have_count(2)
     expect(page.locator("#previews img").last).to_have_js_property("naturalWidth", 64)
     assert page.locator("img[src=x]").count() == 0

@@ -1,0 +1,73 @@
+"""What the frozen base takes in each of its formats.
+
+    uv run python benchmarks/quantised.py FOLDER
+
+Trains one step of a LoRA in bf16 at 256 px, on a FLUX.1 of the real width with 3 of its 57 blocks and random weights.
+`Base` is every frozen tensor of the denoiser as training holds it. `Whole FLUX.1` takes the blocks' share 19 times.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import tomli_w
+import torch
+from diffusers import FluxTransformer2DModel
+from scale import measure
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests import tiny_flow
+from tests.support import write_photos
+from tinct_core.engine.hardware import choose_device
+from tinct_core.engine.loading import ModelFiles
+from tinct_core.engine.trainee import build_trainee
+from tinct_core.runs import Run
+
+REAL_WIDTH = {"num_attention_heads": 24, "attention_head_dim": 128, "axes_dims_rope": (16, 56, 56)}
+
+
+def frozen_gib(module: torch.nn.Module) -> float:
+    packed = (tensor for layer in module.modules() for tensor in getattr(layer, "packed", ()))
+    return sum(each.nbytes for each in (*packed, *module.parameters()) if not each.requires_grad) / 2**30
+
+
+def main() -> None:
+    folder = Path(sys.argv[1]).absolute()
+    torch.manual_seed(0)
+    pipeline = tiny_flow.flux1()
+    config = pipeline.transformer.config
+    pipeline.transformer = FluxTransformer2DModel.from_config(config, num_single_layers=2, **REAL_WIDTH).bfloat16()
+    pipeline.save_pretrained(folder / "base")
+    print(f"{pipeline.transformer.num_parameters():,} parameters.")
+    del pipeline
+    write_photos(folder / "photos", [(256, 256)])
+
+    print("| Format | Base (GiB) | Whole FLUX.1 (GiB) | First loss | Gradient norm | Peak while loading (GiB) |")
+    print("|---|---|---|---|---|---|")
+    for quantize in ("none", "fp8", "int8", "nf4"):
+        job = {
+            "model": {"base": "./base", "quantize": quantize},
+            "data": [{"path": "photos"}],
+            "train": {"steps": 1, "batch_size": 1, "resolution": 256},
+            "samples": {"prompts": []},
+            "hardware": {"precision": "bf16"},
+        }
+        (folder / "job.toml").write_text(tomli_w.dumps(job))
+        shutil.rmtree(folder / "run", ignore_errors=True)
+        _, _, peaks = measure(folder, "train", "job.toml", "--output", "run")
+        run = Run(folder / "run")
+        trainee = build_trainee(
+            run, ModelFiles.fetch(run.manifest.base, run.job.model), choose_device(run.job.hardware), None
+        )
+        trainee.place(trainee)
+        model, [row] = trainee.transformer, run.metrics()
+        base, blocks = (
+            frozen_gib(model),
+            frozen_gib(model.transformer_blocks) + frozen_gib(model.single_transformer_blocks),
+        )
+        figures = f"{base:.2f} | {base + 18 * blocks:.1f} | {row['loss']:.4f} | {row['grad_norm']:.4f}"
+        print(f"| {quantize} | {figures} | {peaks['loading'] / 1024:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -27,7 +27,7 @@ def _values(schema: dict[str, Any]) -> str:
     return f"{schema['type'].replace('array', 'list')} {bounds}".strip()
 
 
-def _table(heading: str, section: type[Section]) -> Iterator[str]:
+def _table(heading: str, section: type[Section], prefix: str = "") -> Iterator[str]:
     yield from (f"\n## {heading}\n", "| Key | Values | Default | Meaning |", "|---|---|---|---|")
     schemas = section.model_json_schema()["properties"]
     tables = {key: next(sections_in(field.annotation), None) for key, field in section.model_fields.items()}
@@ -40,7 +40,10 @@ def _table(heading: str, section: type[Section]) -> Iterator[str]:
             yield f"| `{key}` | {_values(schemas[key])} | {shown} | {meaning} |"
     for key, table in tables.items():
         if table:
-            yield from _table(f"`[[{key}]]`" if schemas[key].get("type") == "array" else f"`[{key}]`", table)
+            name = prefix + key
+            yield from _table(
+                f"`[[{name}]]`" if schemas[key].get("type") == "array" else f"`[{name}]`", table, f"{name}."
+            )
 
 
 def reference() -> str:

@@ -109,6 +109,8 @@ def warnings_about(job: Job, manifest: Manifest) -> Iterator[str]:
     steps, ranks = manifest.steps(job), job.hardware.world_size
     if (views := steps * job.train.batch_size) < manifest.epoch_size:
         yield f"The run ends after {views} of the {manifest.epoch_size} views that make one epoch."
+    if left := [each for each in manifest.skipped if each.is_a_users_picture]:
+        yield f"{len(left)} picture(s) are not trained on, such as {left[0].file}: {left[0].reason}."
     if manifest.start and job.method.rank not in manifest.start.ranks:
         yield f"{manifest.start.name} keeps its rank of {manifest.start.ranks[0]}; method.rank is for layers it lacks."
     if job.train.warmup_steps > steps:

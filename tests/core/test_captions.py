@@ -26,7 +26,7 @@ TABLES = {
     "csv": ("metadata.csv", f"file_name,text\n0.png,{QUOTED}\n1.png,{WANTED['1.png']}\n"),
     "semicolons": (
         "Metadata.CSV",
-        f"sep=;\nid;Caption;File_Name;\n7;{QUOTED};0.png;\n;;;\n8;{WANTED['1.png']};./1.PNG;",
+        f"sep=;\nid;Caption;File Name;\n7;{QUOTED};0.png;\n;;;\n8;{WANTED['1.png']};./1.PNG;",
     ),
     "tabs": ("metadata.csv", f'My captions\n\n"file_name"\t"prompt"\n0.png\t{QUOTED}\n1.png\t{WANTED["1.png"]}\n'),
 }
@@ -81,6 +81,8 @@ def test_a_caption_file_outranks_a_row_and_a_row_the_prompt(plan, captions, tmp_
     assert list(captions(folder.parent, prompt="prompt").values()) == ["file", "row", "prompt"]
     [skipped] = plan(data=[{"path": str(folder.parent), "prompt": "prompt"}]).manifest.skipped
     assert (skipped.file, "line 4" in skipped.reason) == ("train/gone.png", True)
+    findings = plan(data=[{"path": str(folder), "prompt": "prompt"}]).findings
+    assert [(each.file, each.kind) for each in findings] == [("2.png", "no caption")]
     assert set(captions(folder, prompt="prompt", own_captions=False).values()) == {"prompt"}
 
 

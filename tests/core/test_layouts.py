@@ -53,6 +53,7 @@ def test_a_whole_kohya_project_keeps_subject_class_and_old_previews_apart(plan, 
     reasons = {each.file: each.reason for each in alone.manifest.skipped}
     assert len(alone.manifest.pictures) == 3
     assert "prior.path" in reasons["reg/1_dog/0.png"]
+    assert "3 picture(s) are not trained on, such as reg/1_dog/0.png: for regularisation" in " ".join(alone.warnings)
     assert "previews" in reasons["model/sample"]
     assert reasons["img/10_sks dog/0_0064x0064_sd.npz"] == "a cache of kohya's"
 
@@ -138,7 +139,7 @@ def test_the_background_is_the_stated_colour(plan, refused, photos):
 
 
 def test_duplicates_upscaled_pictures_and_heavy_crops_are_named(plan, tmp_path):
-    folder = write_photos(tmp_path / "set", [(256, 256), (256, 256), (48, 48), (1200, 128)])
+    folder = write_photos(tmp_path / "set", [(256, 256), (256, 256), (48, 48), (1200, 128)], captions=False)
     shutil.copy(folder / "0.png", folder / "copy.png")
     picture(256, 256, seed=1).resize((200, 200)).save(folder / "resaved.jpg", quality=90)
     found = plan(data=[{"path": str(folder), "prompt": "a"}], train={"resolution": [64, 128]})

@@ -17,6 +17,7 @@ TABLES = ("metadata.jsonl", "metadata.csv")
 MASK_LABEL = "-masklabel"
 MASK_FOLDERS = ("mask", "masks")
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+HIDDEN = "hidden, or made by the system"
 UNUSED = dict.fromkeys(CAPTION_SUFFIXES, "not the caption of any picture") | {".npz": "a cache of kohya's"}
 
 
@@ -127,7 +128,7 @@ def _masks(images: list[Path]) -> dict[Path, Path]:
 def _walk(folder: Path) -> Iterator[tuple[Path, str | None]]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name.lower() in CLUTTER:
-            yield path, "hidden, or made by the system"
+            yield path, HIDDEN
         elif path.is_file() or not path.exists():  # A broken link is refused later, by name.
             yield path, None
         elif not path.is_dir():

@@ -14,7 +14,7 @@ MOST_ENLARGED = 1.1
 MOST_CROPPED = 0.25
 NOT_UNICODE = "is not Unicode and was read as {}; if it reads wrongly, save it as UTF-8"
 
-Kind = Literal["duplicate", "upscaled", "cropped", "long caption", "encoding", "no mask"]
+Kind = Literal["duplicate", "upscaled", "cropped", "long caption", "encoding", "no caption", "no mask"]
 
 
 class Finding(BaseModel):
@@ -29,7 +29,7 @@ def review(sources: Sequence[Scanned], limits: Iterable[TokenLimit]) -> list[Fin
         *_duplicates(sources),
         *(finding for picture in pictures for finding in _shape(picture)),
         *(finding for limit in limits for finding in _long_captions(pictures, limit)),
-        *(finding for source in sources for finding in (*_encodings(source.guessed), *_unmasked(source.pictures))),
+        *(finding for source in sources for finding in (*_encodings(source.guessed), *_incomplete(source))),
     ]
     # A picture that is trained at several resolutions is named once, for the largest.
     return list({(each.file, each.kind, each.kind == "long caption" and each.message): each for each in found}.values())
@@ -79,7 +79,13 @@ def _encodings(guessed: Mapping[str, str]) -> Iterator[Finding]:
     return (Finding(file=file, kind="encoding", message=NOT_UNICODE.format(name)) for file, name in guessed.items())
 
 
-def _unmasked(pictures: Sequence[Picture]) -> Iterator[Finding]:
+def _incomplete(source: Scanned) -> Iterator[Finding]:
+    pictures, uncaptioned = source.pictures, set(source.uncaptioned)
+    for each in pictures:
+        if each.file in uncaptioned:
+            yield Finding(
+                file=each.file, kind="no caption", message=f"has no caption where others do, and gets {each.caption!r}"
+            )
     if any(picture.mask for picture in pictures):
         message = "has no mask where others do, so all of it counts"
         yield from (Finding(file=each.file, kind="no mask", message=message) for each in pictures if not each.mask)

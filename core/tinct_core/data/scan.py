@@ -11,8 +11,8 @@ from tinct_core.data import kohya
 from tinct_core.data.buckets import CROP_POSITIONS, Crop, Size, crop_at, nearest_bucket
 from tinct_core.data.captions import Captions, read_captions, with_trigger
 from tinct_core.data.facts import Facts, read_facts
-from tinct_core.data.listing import Listing
-from tinct_core.data.pictures import BadPicture, decode, decode_alpha, decode_mask
+from tinct_core.data.listing import HIDDEN, Listing
+from tinct_core.data.pictures import SUFFIXES, BadPicture, decode, decode_alpha, decode_mask
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.job import Data, Train, sides
 
@@ -64,6 +64,10 @@ class Skipped(BaseModel):
     file: str
     reason: str
 
+    @property
+    def is_a_users_picture(self) -> bool:
+        return Path(self.file).suffix.lower() in SUFFIXES and self.reason != HIDDEN
+
 
 @dataclass
 class Scanned:
@@ -75,6 +79,8 @@ class Scanned:
     guessed: dict[str, str] = field(default_factory=dict)
     """The encodings of caption files that were not Unicode, by name."""
     skipped: dict[Path, Skipped] = field(default_factory=dict)
+    uncaptioned: list[str] = field(default_factory=list)
+    """Pictures with no caption of their own, where others have one."""
     used: set[Path] = field(default_factory=set)
 
 
@@ -105,6 +111,9 @@ class Scanner:
             looks={found.sha256: found.look for found in good.values()},
             guessed={listing.name(path): encoding for path, encoding in captions.guessed.items()},
             skipped={path: Skipped(file=listing.name(path), reason=why) for path, why in skipped.items()},
+            uncaptioned=[
+                listing.name(path) for path in texts if captions.by_picture and not captions.by_picture.get(path)
+            ],
             used=set(listing.used_files).difference(skipped),
         )
         for path, caption in texts.items():

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -14,7 +15,7 @@ from tinct_core.job import MAX_CAPTION_LENGTH
 
 MAX_TABLE_BYTES = 256 * 2**20
 CAPTION_COLUMNS = ("text", "caption", "prompt")
-HEADER = re.compile(r'(^|[,;\t|]) *"?file_name"? *([,;\t|]|$)', re.IGNORECASE)
+HEADER = re.compile(r'(^|[,;\t|]) *"?file[ _]?name"? *([,;\t|]|$)', re.IGNORECASE)
 
 Row = tuple[int, dict[str, Any]]
 """Its line number, and its values by column."""
@@ -38,6 +39,7 @@ def as_caption(value: object) -> str:
     if isinstance(value, dict):
         raise BadText("is not text; set caption_column to a column that is")
     caption = " ".join(str("" if value is None else value).encode(errors="replace").decode().split())
+    caption = unicodedata.normalize("NFC", caption)
     if len(caption) > MAX_CAPTION_LENGTH:
         raise BadText(f"is longer than {MAX_CAPTION_LENGTH:,} characters; shorten it")
     return caption
@@ -73,7 +75,7 @@ def _csv_rows(lines: io.StringIO) -> Iterator[Row]:
     reader = csv.reader(
         chain([header], lines), delimiter=match[1] or match[2] or ",", skipinitialspace=True, strict=True
     )
-    columns = [name.strip().casefold() for name in next(reader)]
+    columns = [re.sub("^file ?name$", "file_name", name.strip().casefold()) for name in next(reader)]
     if repeated := [name for name in columns if name and columns.count(name) > 1]:
         raise BadText(f"has two columns named {repeated[0]!r}; rename one")
     try:

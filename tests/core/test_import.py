@@ -1,6 +1,7 @@
 """What imported settings mean."""
 
 import json
+import re
 import tomllib
 
 import pytest
@@ -15,6 +16,10 @@ from tinct_core.recipe import options_of
 LORA = "python train_network.py --pretrained_model_name_or_path a/b --train_data_dir img --resolution 512"
 FULL = LORA.replace("train_network", "train_db")
 DREAMBOOTH = "python train_dreambooth.py --pretrained_model_name_or_path a/b --instance_data_dir img"
+LYCORIS = f"{LORA} --network_dim 8 --network_alpha 2 --network_module lycoris.kohya --network_args"
+FLUX = LORA.replace("train_network", "flux_train_network")
+PLAIN_FLUX = f"{FLUX} --model_prediction_type raw --guidance_scale 1"
+SD3 = LORA.replace("train_network", "sd3_train_network")
 GUI = {"pretrained_model_name_or_path": "a/b", "train_data_dir": "img", "max_resolution": "768,768", "seed": ""}
 GUI_LORA = GUI | {"LoRA_type": "Standard", "learning_rate": "0.0002", "conv_dim": 1, "max_train_steps": 0, "epoch": 3}
 DATASET = """
@@ -59,6 +64,10 @@ def assert_options(result, expected):
 
 def named(result, fate):
     return {outcome.name for outcome in result.outcomes if outcome.fate is fate}
+
+
+def dreambooth(variant):
+    return DREAMBOOTH.replace(".py", f"_{variant}.py")
 
 
 def launch(options, command):
@@ -142,6 +151,55 @@ def test_the_founding_reports_import_whole(report):
         (GUI | {"learning_rate_te": 1e-6}, {"kind": "full", "text_encoder_learning_rate": 1e-6, "epochs": 1}),
         (GUI | {"sdxl": True, "learning_rate_te1": 0, "learning_rate_te2": 0}, {"text_encoder": False}),
         ({"image_folder": "i", "dataset_repeats": "5", "batch_size": 8}, {"repeats": 5, "batch_size": 1}),
+        (f"{LORA} --network_args conv_dim=8", {"kind": "lora", "conv_rank": 8, "conv_alpha": 1}),
+        (f"{LORA} --network_args conv_dim=0 conv_alpha=4", {"conv_rank": None, "conv_alpha": None}),
+        (f"{LYCORIS} algo=loha factor=4", {"kind": "loha", "conv_rank": 8, "conv_alpha": 2, "factor": None}),
+        (f"{LYCORIS} algo=locon dora_wd=True preset=attn-mlp", {"kind": "dora", "conv_rank": None}),
+        (f"{LYCORIS} algo=lokr factor=6 conv_dim=100000", {"factor": 6, "rank": 8, "conv_rank": 1024}),
+        (f"{LYCORIS} algo=lokr factor=-1 full_matrix=True", {"factor": None, "rank": 1024, "alpha": 1024}),
+        (GUI_LORA | {"LoRA_type": "Kohya LoCon", "conv_alpha": 3}, {"conv_rank": 1, "conv_alpha": 3}),
+        (GUI_LORA | {"LoRA_type": "LyCORIS/LoKr", "factor": 8}, {"kind": "lokr", "factor": 8}),
+        (GUI_LORA | {"dora_wd": True}, {"kind": "lora", "conv_rank": None}),
+        (dreambooth("lora_sdxl") + " --use_dora", {"kind": "dora"}),
+        (
+            f"{LORA} --optimizer_type Prodigy --learning_rate 1 --optimizer_args d_coef=2 decouple=False beta3=None",
+            {"optimizer": "prodigy", "weight_decay": 0, "d_coef": 2, "decouple": False, "beta3": None},
+        ),
+        (f"{LORA} --optimizer_type Prodigy --unet_lr 1 --text_encoder_lr 0.5", {"text_encoder_learning_rate": 1}),
+        (f"{LORA} --optimizer_type Adafactor --optimizer_args relative_step=False", {"scale_parameter": True}),
+        (f"{LORA} --use_lion_optimizer --optimizer_args betas=.9,.95", {"optimizer": "lion", "betas": [0.9, 0.95]}),
+        (f"{DREAMBOOTH} --adam_beta2 0.99 --adam_epsilon 1e-6", {"betas": [0.9, 0.99], "eps": 1e-6}),
+        (
+            dreambooth("lora_flux") + " --optimizer prodigy --learning_rate 1 --train_text_encoder",
+            {"safeguard_warmup": True, "use_bias_correction": True, "text_encoder_learning_rate": None},
+        ),
+        (f"{LORA} --lr_scheduler cosine_with_restarts", {"cycles": 1}),
+        (f"{LORA} --lr_scheduler polynomial --lr_scheduler_power 3", {"power": 3}),
+        (f"{DREAMBOOTH} --lr_scheduler polynomial", {"power": 1}),
+        (GUI_LORA | {"lr_scheduler": "cosine_with_restarts", "lr_scheduler_num_cycles": ""}, {"cycles": 3}),
+        (f"{LORA} --loss_type huber --huber_scale 3", {"loss": "huber", "huber_c": 0.1, "huber_schedule": "snr"}),
+        (f"{LORA} --loss_type huber --huber_schedule constant --huber_scale 2", {"huber_c": 0.2}),
+        ("python train_text_to_image.py --use_ema", {"ema_decay": 0.9999}),
+        (f"{LORA} --validation_split 0.2 --validate_every_n_steps 30", {"split": 0.2, "validation.every": 30}),
+        (f"{FLUX} --fp8_base --blocks_to_swap 8", {"quantize": "fp8", "offload_base": True}),
+        (FLUX.replace("_network", "") + " --fp8_base --blocks_to_swap 8", {"quantize": "auto", "offload_base": False}),
+        (f"{FLUX} --noise_offset 0.1 --vae v", {"timesteps": "uniform", "shift": 3, "noise_offset": 0, "vae": None}),
+        (f"{FLUX} --timestep_sampling sigmoid --sigmoid_scale 2", {"shift": 1, "logit_deviation": 2}),
+        (f"{FLUX} --timestep_sampling shift --discrete_flow_shift 2", {"timesteps": "logit-normal", "shift": 2}),
+        (f"{FLUX} --timestep_sampling flux_shift --discrete_flow_shift 2", {"shift": "auto"}),
+        (f"{FLUX} --weighting_scheme logit_normal --logit_mean 0.5", {"logit_mean": -0.5}),
+        (f"{SD3} --weighting_scheme logit_normal --logit_mean 0.5", {"logit_mean": 0.5, "shift": 1}),
+        (f"{SD3} --text_encoder_lr 1e-5 2e-5 3e-5", {"text_encoder_learning_rate": [1e-5, 2e-5]}),
+        ("network_module = 'networks.lora_sd3'\ntraining_shift = 2", {"shift": 2}),
+        (
+            GUI_LORA | {"LoRA_type": "Flux1", "flux1_checkbox": True, "weighting_scheme": "mode"},
+            {"timesteps": "uniform"},
+        ),
+        (GUI | {"sd3_checkbox": True, "weighting_scheme": "mode", "mode_scale": 1}, {"kind": "full", "mode_scale": 1}),
+        (dreambooth("lora_flux") + " --rank 16", {"alpha": 4, "timesteps": "uniform", "shift": 1, "resolution": 512}),
+        (dreambooth("lora_sd3") + " --rank 16 --logit_mean 1", {"alpha": 16, "logit_mean": -1, "shift": "auto"}),
+        (dreambooth("lora_krea2"), {"rank": 32, "alpha": 32, "learning_rate": 3e-4}),
+        (dreambooth("lora_z_image") + " --use_aspect_ratio_buckets", {"buckets": True, "shift": "auto"}),
         ('[a]\nnetwork_dim = 8\n[b]\nresolution = "640,640"\n', {"rank": 8, "alpha": 1, "resolution": 640}),
     ],
 )
@@ -152,12 +210,12 @@ def test_the_job_means_the_same(source, expected):
 
 
 def test_each_kind_of_fate_is_listed():
-    extra = "--xformers --color_aug --min_timestep 0 --huber_c 0.3 --shiny 3 --optimizer_args betas=0.9,0.99"
+    extra = "--xformers --color_aug --min_timestep 0 --huber_c 0.3 --shiny 3 --optimizer_args amsgrad=True"
     result = imported(f"{LORA} {extra} --multires_noise_iterations 6 --multires_noise_discount 0.3")
     assert named(result, Fate.HANDLED) == {"--xformers"}
     assert named(result, Fate.NO_EFFECT) == {"--min_timestep", "--huber_c"}
     assert named(result, Fate.UNKNOWN) == {"--shiny"}
-    lost = {"--color_aug", "optimizer_args.betas", "--multires_noise_iterations", "--multires_noise_discount"}
+    lost = {"--color_aug", "optimizer_args.amsgrad", "--multires_noise_iterations", "--multires_noise_discount"}
     assert named(result, Fate.LOST) == lost
     assert all(name in "\n".join(result.warnings()) for name in (*lost, "--shiny"))
 
@@ -165,7 +223,19 @@ def test_each_kind_of_fate_is_listed():
 @pytest.mark.parametrize(
     ("source", "name"),
     [
-        (f"{DREAMBOOTH} --adam_beta1 0", "--adam_beta1"),
+        (f"{LYCORIS} algo=lokr decompose_both=True", "network_args.decompose_both"),
+        (f"{LYCORIS} algo=loha dora_wd=True", "network_args.dora_wd"),
+        (f"{LYCORIS} preset=unet-only", "network_args.preset"),
+        (f"{LYCORIS} algo=loha --network_weights old.safetensors", "--network_weights"),
+        (f"{LORA} --optimizer_type Prodigy --unet_lr 1 --text_encoder_lr 0.5", "--text_encoder_lr"),
+        (f"{LORA} --loss_type smooth_l1", "--loss_type"),
+        (f"{LORA} --loss_type huber --huber_schedule exponential", "--huber_schedule"),
+        (f"{FLUX} --guidance_scale 3.5", "--guidance_scale"),
+        (f"{FLUX} --model_prediction_type sigma_scaled", "--model_prediction_type"),
+        (f"{PLAIN_FLUX} --network_args train_t5xxl=True", "network_args.train_t5xxl"),
+        (GUI_LORA | {"sd3_checkbox": True, "sd3_t5_dropout_rate": 0.1}, "sd3_t5_dropout_rate"),
+        (dreambooth("flux") + " --weighting_scheme cosmap", "--weighting_scheme"),
+        (dreambooth("lora_flux") + " --lora_layers x_embedder,to_k", "--lora_layers"),
         (f"{DREAMBOOTH} --push_to_hub", "--push_to_hub"),
         (f"{DREAMBOOTH} --concepts_list gone.json", "--concepts_list"),
         (f"{LORA} --dataset_config gone.toml", "--dataset_config"),
@@ -181,6 +251,52 @@ def test_each_kind_of_fate_is_listed():
 )
 def test_what_cannot_be_carried_is_named(source, name):
     assert named(imported(source), Fate.LOST) == {name}
+
+
+@pytest.mark.parametrize(
+    ("source", "said", "unsaid"),
+    [
+        (f"{FLUX} --ae ae.sft", ["model.parts", "guidance_scale is 3.5", "sigma squared"], []),
+        (PLAIN_FLUX, ["split_qkv"], ["model.parts", "guidance", "sigma squared"]),
+        (f"{SD3} --weighting_scheme sigma_sqrt", [], ["sigma squared", "weighting_scheme"]),
+        (dreambooth("sd3"), ["max_sequence_length is 77", "sigma squared"], []),
+        (dreambooth("lora_flux2_klein"), ["9, 18 and 27"], ["guidance"]),
+        (dreambooth("lora_flux2_klein") + " --text_encoder_out_layers 9 18 27", [], ["9, 18 and 27"]),
+        (dreambooth("lora_krea2"), ["img_in"], []),
+    ],
+)
+def test_a_scripts_defaults_that_tinct_lacks_are_said(source, said, unsaid):
+    warnings = " ".join(" ".join(imported(source).warnings()).split())
+    assert [words for words in said + unsaid if words in warnings] == said
+
+
+LAYERS = [
+    "unet.down_blocks.0.attentions.0.proj_in",
+    "unet.down_blocks.0.resnets.0.time_emb_proj",
+    "text_encoder.encoder.layers.0.mlp.fc1",
+    "text_encoder.encoder.layers.0.self_attn.q_proj",
+    "transformer.transformer_blocks.1.attn.to_k",
+    "transformer.transformer_blocks.12.attn.to_k",
+    "transformer.transformer_blocks.1.norm1.linear",
+    "transformer.single_transformer_blocks.1.attn.to_k",
+]
+
+
+@pytest.mark.parametrize(
+    ("source", "among", "expected"),
+    [
+        (LORA, "unet", [0, 2, 3]),
+        (f"{LYCORIS} conv_dim=0", "unet", [0, 1, 2, 3]),
+        (FLUX, "transformer", [2, 3, 4, 5, 6, 7]),
+        (f"{FLUX} --network_args train_blocks=double", "transformer", [2, 3, 4, 5, 6]),
+        (dreambooth("lora_flux") + " --train_text_encoder", "transformer", [3, 4, 5, 7]),
+        (dreambooth("lora_sd3") + " --lora_layers attn.to_k --lora_blocks 1,2", "transformer", [4]),
+    ],
+)
+def test_the_same_layers_are_adapted(source, among, expected):
+    pattern = re.compile(imported(source).job.method.targets)
+    found = [at for at, name in enumerate(LAYERS) if name.startswith((among, "text")) and pattern.search(name)]
+    assert found == expected
 
 
 def test_epochs_become_steps_where_the_pictures_can_be_counted(tmp_path):
@@ -234,14 +350,16 @@ def test_the_concepts_of_shivams_fork_become_sources():
     [
         (f"{LORA} --optimizer_type DAdaptAdam --lr_scheduler inverse_sqrt", "(?s)DAdaptAdam.*schedule inverse_sqrt"),
         (f"{LORA} --lr_scheduler_type CosineAnnealingLR", "schedule CosineAnnealingLR"),
-        (f"{LORA} --network_args conv_dim=4", "network_args.conv_dim: .*method LoCon"),
+        (f"{LORA} --optimizer_type Adafactor", "relative_step"),
+        (f"{LORA} --optimizer_type Adafactor --optimizer_args relative_step=False warmup_init=True", "relative_step"),
         (f"{LORA} --network_module lycoris.kohya --network_args algo=glora", "method GLoRA"),
-        (DREAMBOOTH.replace(".py", "_lora_sdxl.py") + " --use_dora", "method DoRA"),
-        (GUI_LORA | {"LoRA_type": "LyCORIS/LoKr"}, "LoRA_type: .*method LoKr"),
+        (GUI_LORA | {"LoRA_type": "LyCORIS/iA3"}, "LoRA_type: .*method LyCORIS/iA3"),
         (GUI_LORA | {"text_encoder_lr": 1e-4, "unet_lr": 0}, "without the UNet"),
-        (GUI_LORA | {"flux1_checkbox": True}, "family FLUX.1"),
+        (GUI_LORA | {"lumina_checkbox": True}, "family Lumina"),
+        (f"{FLUX} --model_type chroma", "family Chroma"),
+        (dreambooth("lora_flux2"), "family FLUX.2 dev"),
         (GUI | {"num_vectors_per_token": 2}, "textual inversion"),
-        ("network_dim = 4\nclip_g = 'g.safetensors'", "family SD3"),
+        ("network_dim = 4\nae = 'a'\ngemma2 = 'g'", "family Lumina"),
         ("python train_controlnet.py --seed 1", "train_controlnet.py: Tinct lacks this script"),
         (f"{LORA} --network_dim many", "--network_dim: must be a number"),
         (f"{LORA} --network_dim 5000", "--network_dim: does not fit method.rank"),

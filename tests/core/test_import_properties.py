@@ -1,10 +1,12 @@
 """What holds for any settings: none is dropped, no token is copied, and the output is a job."""
 
 import json
+import random
 import re
 import shlex
 import tomllib
 
+import pytest
 import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +18,8 @@ from tinct_core.importers.draft import Lacking
 from tinct_core.importers.ledger import Fate
 from tinct_core.importers.scripts import SCRIPTS
 from tinct_core.jobfile import parse_job
+from tinct_core.models.source import Base, Source
+from tinct_core.recipe import check_options
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
@@ -68,10 +72,49 @@ def test_every_setting_is_listed_once(form, keys):
     assert result.outcomes[names.index("never_heard_of")].fate is Fate.UNKNOWN
 
 
+# Settings that apply to some families, methods, optimizers or schedules only, with values that turn them on.
+CHOICES = {
+    **{key: [True] for key in ("v_parameterization", "zero_terminal_snr", "fp8_base", "train_text_encoder")},
+    **{key: [True] for key in ("use_dora", "deepspeed", "prodigy_decouple", "network_train_unet_only")},
+    **{key: [1] for key in ("logit_mean", "logit_std", "mode_scale", "sigmoid_scale", "huber_c", "lr_power")},
+    **{key: [2] for key in ("clip_skip", "min_snr_gamma", "snr_gamma", "blocks_to_swap", "lr_num_cycles")},
+    **{key: [0, 0.5, 1] for key in ("text_encoder_lr", "learning_rate_te", "learning_rate_te1", "learning_rate_te2")},
+    "max_token_length": [225],
+    "prediction_type": ["epsilon"],
+    "network_weights": ["old.safetensors"],
+    "network_module": ["lycoris.kohya", "networks.lokr", "networks.loha"],
+    "network_args": ["conv_dim=4", "conv_alpha=2", "factor=4", "dora_wd=True"],
+    "optimizer": ["prodigy"],
+    "optimizer_type": ["Prodigy", "Lion", "SGD", "Adafactor"],
+    "optimizer_args": ["relative_step=False", "betas=0.9,0.9", "d_coef=2", "momentum=0.9"],
+    "lr_scheduler": ["polynomial", "cosine_with_restarts"],
+    "loss_type": ["huber"],
+    "weighting_scheme": ["mode", "logit_normal"],
+    "timestep_sampling": ["uniform", "shift"],
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_an_imported_job_fits_its_family(script):
+    family, source = SCRIPTS[script].family, Source(location="a/b", revision=None)
+    base = Base(source=source, vae=None, family=family, prediction=None, resolution=512, text_layers=12)
+    chance, checked = random.Random(script), 0
+    for _ in range(20):
+        values = {key: chance.choice(options) for key, options in CHOICES.items() if chance.random() < 0.6}
+        try:
+            job = import_job({"settings": written(script, values)}).job
+        except Refusal:
+            continue
+        check_options(job, base)
+        checked += 1
+    assert checked >= 12
+
+
 def test_whatever_tinct_lacks_is_warned_of_when_it_is_on():
     for script in ("train_network", "train_dreambooth"):
         lacking = [key for key, rule in RULES[SCRIPTS[script].project].items() if isinstance(rule, Lacking)]
-        result = import_job({"settings": written(script, dict.fromkeys(lacking, 0.37))})
+        method = {"network_module": "networks.loha"}  # A plain LoRA does take network_weights.
+        result = import_job({"settings": written(script, dict.fromkeys(lacking, 0.37) | method)})
         assert {each.name for each in result.outcomes if each.fate is Fate.LOST} == {f"--{key}" for key in lacking}
 
 

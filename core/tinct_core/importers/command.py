@@ -16,7 +16,7 @@ PROGRAM = re.compile(r"[\w.-]{1,20}|.*\.py")
 LAUNCHERS = {"accelerate", "launch", "torchrun", "deepspeed", "torch.distributed.run", "torch.distributed.launch"}
 TAKE_SEVERAL = {
     *("optimizer_args", "network_args", "lr_scheduler_args", "text_encoder_lr", "base_weights"),
-    *("base_weights_multiplier", "validation_prompts", "validation_images"),
+    *("base_weights_multiplier", "validation_prompts", "validation_images", "text_encoder_out_layers"),
 }
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tinct_core.errors import Problem, Refusal, refuse_if_any
-from tinct_core.importers import diffusers_scripts, hardware, kohya, kohya_gui, kohya_rules
+from tinct_core.importers import diffusers_scripts, flow, hardware, kohya, kohya_gui, kohya_rules
 from tinct_core.importers.command import add_options, training_command
 from tinct_core.importers.draft import Draft, settle_rest
 from tinct_core.importers.ledger import Fate, Scope, Setting
@@ -77,9 +77,14 @@ def _convert(draft: Draft) -> str:
     else:
         dataset = parse(dataset_name, unread.pop(dataset_name), "TOML") if dataset_name else None
         kohya.convert(draft, scope, script, processes, dataset)
+    if script.flow:
+        flow.convert(draft, scope, script)
     hardware.carry_hardware(draft, launcher, scope)
+    draft.withdraw_inapplicable(script.family)
+    rules = RULES[script.project] | (kohya_gui.RULES if kinds[name] == "gui" else {}) | flow.rules(script)
+    draft.lose_defaults(scope, rules)
     settle_rest(launcher, hardware.LAUNCHER)
-    settle_rest(scope, RULES[script.project] | (kohya_gui.RULES if kinds[name] == "gui" else {}))
+    settle_rest(scope, rules)
     refuse_if_any([*draft.problems, *(Problem(other, f"is not used by {name}; import it alone") for other in unread)])
     if kinds[name] == "dataset":
         _keep_only_data(draft)
@@ -119,9 +124,8 @@ def _read(draft: Draft, name: str, kind: str | None, launcher: Scope, scope: Sco
 
 def _keep_only_data(draft: Draft) -> None:
     """A data set file says nothing of the script, so no script's defaults belong in its job."""
-    kept = ("data[", "prior.", "train.batch_size", "train.resolution", "train.buckets")
+    kept = ("data[", "prior.", "train.batch_size", "train.resolution", "train.buckets", "validation.split")
     draft.options = {name: value for name, value in draft.options.items() if name.startswith(kept)}
-    draft.differences = [note for note in draft.differences if note != kohya.FEWER_LAYERS]
     draft.to_do.append(
         "[method] and [train]: Tinct's defaults apply, unless you import the run's config with this file."
     )

@@ -1,6 +1,8 @@
 """diffusers' DreamBooth and text-to-image scripts, and ShivamShrirao's fork of the first."""
 
 import math
+import re
+from typing import Any
 
 from tinct_core.errors import Refusal
 from tinct_core.importers import training
@@ -10,7 +12,9 @@ from tinct_core.importers.ledger import Fate, Scope, choice, count, location, nu
 from tinct_core.importers.scripts import Script
 from tinct_core.importers.sources import parse
 
+BETAS = {"adam_beta1": 0.9, "adam_beta2": 0.999}
 PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v_prediction"}
+OUTSIDE_BLOCKS = re.compile("embed|(img|txt)_in|time_|projector|final_layer|norm_out")
 CONCEPT = each("instance_data_dir instance_prompt class_data_dir class_prompt num_class_images", Conditional())
 
 DATA: dict[str, Rule] = {
@@ -21,7 +25,7 @@ DATA: dict[str, Rule] = {
     "caption_column": Carry("caption_column", text),
     "instance_prompt": Carry("prompt", text),
     "repeats": Carry("repeats", positive),
-    "proportion_empty_prompts": Carry("caption_dropout", number, off=(0,)),
+    **each("proportion_empty_prompts caption_dropout", Carry("caption_dropout", number, off=(0,))),
 }
 JOB: dict[str, Rule] = {
     **training.COMMON,
@@ -29,6 +33,17 @@ JOB: dict[str, Rule] = {
     "prediction_type": Carry("model.prediction", choice(PREDICTIONS)),
     "train_text_encoder": Carry("method.text_encoder", switch, off=(False,)),
     "adam_weight_decay": Carry("train.weight_decay", number),
+    "adam_epsilon": Carry("train.optimizer_args.eps", number),
+    "prodigy_beta3": Carry("train.optimizer_args.beta3", number),
+    # The scripts read these with `bool`, so any word turns them on, False included.
+    **{
+        f"prodigy_{name}": Carry(f"train.optimizer_args.{name}", bool)
+        for name in ("decouple", "use_bias_correction", "safeguard_warmup")
+    },
+    "lr_num_cycles": Carry("train.cycles", positive),
+    "lr_power": Carry("train.power", number),
+    "use_ema": Carry("train.ema_decay", lambda value: 0.9999 * switch(value), off=(0,)),
+    "use_aspect_ratio_buckets": Carry("train.buckets", switch),
     "snr_gamma": Carry("train.min_snr_gamma", number, off=(0,)),
     "offset_noise": Carry("train.noise_offset", lambda value: 0.1 * switch(value), off=(0,)),
     **each("checkpointing_steps save_interval", Carry("train.checkpoint_every", count, off=(0,))),
@@ -46,19 +61,22 @@ RULES: dict[str, Rule] = {
     **each(
         """with_prior_preservation prior_loss_weight concepts_list read_prompts_from_txts center_crop resolution rank
         use_dora optimizer use_8bit_adam learning_rate text_encoder_lr scale_lr lr_scheduler lr_warmup_steps
-        lr_num_cycles lr_power train_batch_size gradient_accumulation_steps max_train_steps num_train_epochs
-        validation_epochs push_to_hub hub_model_id adam_weight_decay_text_encoder prodigy_beta3 prodigy_decouple
-        prodigy_use_bias_correction prodigy_safeguard_warmup""",
+        train_batch_size gradient_accumulation_steps max_train_steps num_train_epochs validation_epochs push_to_hub
+        hub_model_id adam_weight_decay_text_encoder adam_beta1 adam_beta2 lora_alpha lora_layers lora_blocks
+        weighting_scheme logit_mean logit_std mode_scale precondition_outputs guidance_scale max_sequence_length
+        text_encoder_out_layers pretrained_tokenizer_4_name_or_path pretrained_text_encoder_4_name_or_path""",
         Conditional(),
     ),
     **each(
         """enable_xformers_memory_efficient_attention enable_npu_flash_attention allow_tf32 set_grads_to_none
         dataloader_num_workers sample_batch_size prior_generation_precision pre_compute_text_embeddings
-        not_cache_latents cache_dir offload_ema foreach_ema""",
+        not_cache_latents cache_dir offload_ema foreach_ema cache_latents offload fsdp_text_encoder""",
         SPEED,
     ),
     **each(
-        "num_validation_images validation_scheduler validation_images n_save_sample save_sample_negative_prompt",
+        """num_validation_images validation_scheduler validation_images n_save_sample save_sample_negative_prompt
+        final_validation_prompt skip_final_inference validation_model_path validation_num_inference_steps
+        validation_guidance_scale""",
         training.PREVIEWS,
     ),
     **each("log_interval save_min_steps tracker_project_name debug_loss skip_save_text_encoder", training.RUN_FOLDER),
@@ -70,13 +88,13 @@ RULES: dict[str, Rule] = {
     **each("revision non_ema_revision", Lacking("Tinct reads the main revision", off=("main",))),
     "tokenizer_name": Lacking("the base's own tokenizer is used"),
     "tokenizer_max_length": Lacking("CLIP reads 77 tokens", off=(77,)),
-    "adam_beta1": Lacking(training.FIXED_ADAM, off=(0.9,)),
-    "adam_beta2": Lacking(training.FIXED_ADAM, off=(0.999,)),
-    "adam_epsilon": Lacking(training.FIXED_ADAM, off=(1e-8,)),
+    "aspect_ratio_buckets": training.OWN_BUCKETS,
+    "upcast_before_saving": Handled("the weights are saved as output.dtype"),
+    "bnb_quantization_config_path": Lacking("that file is not read; set model.quantize to nf4 or int8 by it"),
+    "do_fp8_training": Lacking("no arithmetic in fp8; model.quantize can store the base in it"),
     "image_interpolation_mode": Lacking("Tinct has one resampling filter", off=("lanczos",)),
     "lora_dropout": Lacking("no dropout in adapters"),
     "max_train_samples": Lacking("every picture is used"),
-    "use_ema": Lacking("no moving average of the weights"),
     "input_perturbation": Lacking("no input perturbation"),
     "do_edm_style_training": Lacking("no EDM objective"),
     "dream_training": Lacking("no DREAM objective"),
@@ -169,30 +187,54 @@ def _carry_method(draft: Draft, scope: Scope, script: Script) -> None:
     if not script.adapter:
         draft.options["method.kind"] = "full"
         return
-    training.carry_method(draft, "DoRA" if scope.get("use_dora", switch) else "LoRA", scope, "use_dora")
-    rank = scope.get("rank", positive)
-    draft.put("method.rank", rank, scope, "rank")
-    draft.put("method.alpha", rank, scope, "rank")
-    draft.options["method.targets"] = "attention"
+    draft.put("method.kind", "dora" if scope.get("use_dora", switch) else "lora", scope, "use_dora")
+    draft.put("method.rank", scope.get("rank", positive), scope, "rank")
+    alpha = "lora_alpha" if scope.get("lora_alpha", number) else "rank"
+    draft.put("method.alpha", scope.get(alpha, number), scope, alpha)
+    if not (layers := scope.get("lora_layers", _names)):
+        draft.options["method.targets"] = "attention"
+        return
+    # peft takes a layer whose name ends in one of these.
+    pattern = rf"\.({'|'.join(map(re.escape, layers))})$"
+    if blocks := scope.get("lora_blocks", _names):
+        pattern = rf"\.transformer_blocks\.({'|'.join(blocks)}){pattern}"
+    if draft.options.get("method.text_encoder"):
+        pattern += "|self_attn"
+    draft.put("method.targets", pattern, scope, "lora_layers", "lora_blocks")
+    if outside := list(filter(OUTSIDE_BLOCKS.search, layers)):
+        note = f"Tinct adapts only layers inside the blocks, and so not {', '.join(outside)}"
+        draft.lose(scope, "lora_layers", note, "The script's layers")
+
+
+def _names(value: Any) -> list[str]:
+    names = text(value).replace(",", " ").split()
+    if not all(re.fullmatch(r"[\w.]+", name) for name in names):
+        raise ValueError("must be names or numbers, with commas between them")
+    return names
 
 
 def _carry_optimizer(draft: Draft, scope: Scope, script: Script, batch: int) -> None:
-    name = scope.get("optimizer", text) or ""
-    if name.lower() == "adamw" and scope.get("use_8bit_adam", switch):
+    # The scripts take any other name for AdamW.
+    if prodigy := (scope.get("optimizer", text) or "").lower() == "prodigy":
+        training.carry_optimizer(draft, "Prodigy", scope, "optimizer")
+    elif scope.get("use_8bit_adam", switch):
         training.carry_optimizer(draft, "AdamW8bit", scope, "use_8bit_adam")
     else:
-        training.carry_optimizer(draft, name, scope, "optimizer")
+        training.carry_optimizer(draft, "AdamW", scope, "optimizer")
+    if any(map(scope.find, BETAS)):
+        scope.defaults |= BETAS
+        draft.put("train.optimizer_args.betas", [scope.get(key, number) for key in BETAS], scope, *BETAS)
     rate = (scope.get("learning_rate", number) or 0) * (batch if scope.get("scale_lr", switch) else 1)
     draft.put("train.learning_rate", float(f"{rate:.12g}"), scope, "learning_rate", "scale_lr")
     if draft.options.get("method.text_encoder"):
-        for key in script.encoder_rates:
+        for key in () if prodigy else script.encoder_rates:
             if encoder_rate := scope.get(key, number):  # --scale_lr leaves it alone.
                 draft.put("train.text_encoder_learning_rate", encoder_rate, scope, key)
         key = "adam_weight_decay_text_encoder"
-        if (decay := scope.get(key, number)) not in (None, draft.options.get("train.weight_decay")):
-            scope.mark(key, Fate.LOST, "one weight decay serves all parts")
-            if not scope.find(key):
-                draft.differences.append(f"The text encoders decay at train.weight_decay, and not at {decay}.")
+        if scope.get(key, number) not in (None, draft.options.get("train.weight_decay")):
+            draft.lose(scope, key, "one weight decay serves all parts")
+        if script.family == "sd3" and not script.adapter:
+            draft.lose(scope, "train_text_encoder", "the two CLIPs are trained, and T5 is not")
     if training.carry_schedule(draft, scope):
         draft.put("train.warmup_steps", scope.get("lr_warmup_steps", count), scope, "lr_warmup_steps")
 

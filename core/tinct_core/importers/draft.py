@@ -3,11 +3,15 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, TypeVar
 
+from tinct_core.catalog import FAMILIES
 from tinct_core.errors import Problem
 from tinct_core.importers.ledger import Fate, Scope, Setting, same
 from tinct_core.importers.sources import Sources
+from tinct_core.job import Job
+from tinct_core.options import Only, Section, sections_in
 
 T = TypeVar("T")
 
@@ -38,6 +42,9 @@ class Lacking:
 
     note: str
     off: tuple[object, ...] = (0,)
+
+    def is_on(self, value: object) -> bool:
+        return not any(same(value, off) for off in ("false", *self.off))
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,34 @@ class Draft:
             setting.mark(Fate.CARRIED, note)
             setting.fields.append(option)
 
+    def withdraw(self, option: str) -> None:
+        """Takes an option out again. A setting that went into nothing else then has no effect."""
+        del self.options[option]
+        for setting in self.ledger:
+            if option in setting.fields:
+                setting.fields = [other for other in setting.fields if other != option]
+                if not setting.fields and setting.fate is Fate.CARRIED:
+                    setting.fate, setting.note = Fate.NO_EFFECT, ""
+
+    def withdraw_inapplicable(self, family: str) -> None:
+        """By the job's own declarations, so that the tables may carry what only some runs read."""
+        facts = self.options | {"family": family, "process": "flow matching" if FAMILIES[family].flow else "diffusion"}
+        for option in list(self.options):
+            if any(facts.get(only.fact) not in only.values for only in _conditions(option)):
+                self.withdraw(option)
+
+    def lose(self, scope: Scope, key: str, note: str, otherwise: str = "") -> None:
+        """For what cannot be carried over, whether it was given or is the script's default."""
+        if scope.find(key):
+            scope.mark(key, Fate.LOST, note)
+        else:
+            self.differences.append(f"{otherwise or f'{key} is {scope.default(key)} by default'}: {note}.")
+
+    def lose_defaults(self, scope: Scope, rules: Mapping[str, Rule]) -> None:
+        for key, value in scope.defaults.items():
+            if isinstance(rule := rules.get(key), Lacking) and rule.is_on(value) and not scope.find(key):
+                self.lose(scope, key, rule.note)
+
     def look_up(self, kind: str, name: str, table: Mapping[str, T], setting: Setting | None) -> T | None:
         """The row for a method, optimizer or schedule. One that Tinct lacks is refused, with any others, later."""
         if name.lower() not in table:
@@ -100,13 +135,21 @@ class Draft:
             if name not in self.options:
                 self.options[name] = FILL_IN
                 self.to_do.append(f"{name}: the input does not name {REQUIRED[name.partition('.')[2]]}.")
-        tables: dict[str, dict[str, Any]] = {}
+        tables: dict[str, Any] = {}
         for name, value in self.options.items():
-            table, _, key = name.rpartition(".")
-            tables.setdefault(table, {})[key] = value
+            *path, key = name.split(".")
+            reduce(lambda table, step: table.setdefault(step, {}), path, tables)[key] = value
             if isinstance(value, str) and re.match("[A-Za-z]:/|https?://", value):
                 self.to_do.append(f"{name}: is a Windows path or a URL; say where that is on Tinct's machine.")
-        return {**tables.pop("", {}), "data": [tables.pop(table) for table in data], **tables}
+        return {"data": [tables.pop(table) for table in data], **tables}
+
+
+def _conditions(option: str) -> list[Only]:
+    *path, key = re.sub(r"\[\d+\]", "", option).split(".")
+    section: type[Section] = Job
+    for step in path:
+        section = next(sections_in(section.model_fields[step].annotation))
+    return [only for only in section.model_fields[key].metadata if isinstance(only, Only)]
 
 
 def settle_rest(scope: Scope, rules: Mapping[str, Rule]) -> None:
@@ -119,7 +162,7 @@ def settle_rest(scope: Scope, rules: Mapping[str, Rule]) -> None:
         match rule:
             case Handled(note) if not same(setting.value, 0):
                 setting.mark(Fate.HANDLED, note)
-            case Lacking(note, off) if not any(same(setting.value, value) for value in off):
+            case Lacking(note) if rule.is_on(setting.value):
                 setting.mark(Fate.LOST, note)
             case Detail(of) if (main := scope.find(of)) and main.fate is Fate.LOST:
                 setting.mark(Fate.LOST, f"belongs to {of}")

@@ -2,48 +2,32 @@
 
 import math
 import re
+from functools import partial
 from typing import Any
 
 from tinct_core.errors import Problem
 from tinct_core.importers import training
-from tinct_core.importers.draft import Draft, settle_rest
+from tinct_core.importers.draft import Carry, Draft, settle_rest
 from tinct_core.importers.kohya_data import carry_data
-from tinct_core.importers.kohya_rules import ADAPTER, JOB, NETWORK_ARGS
+from tinct_core.importers.kohya_network import carry_adapter
+from tinct_core.importers.kohya_rules import ADAFACTOR_ARGS, JOB, OPTIMIZER_ARGS
 from tinct_core.importers.kohya_samples import carry_prompts
 from tinct_core.importers.ledger import Fate, Scope, count, location, number, switch, text, texts, whole
 from tinct_core.importers.scripts import Script
 from tinct_core.importers.sources import parse
 
-# The methods' usual names, by network_module or by LyCORIS's algo.
-METHOD_NAMES = {
-    "networks.lora": "LoRA",
-    "networks.lora_fa": "LoRA-FA",
-    "networks.dylora": "DyLoRA",
-    "networks.oft": "OFT",
-    "networks.loha": "LoHa",
-    "networks.lokr": "LoKr",
-    "lora": "LoCon",
-    "locon": "LoCon",
-    "loha": "LoHa",
-    "lokr": "LoKr",
-    "dylora": "DyLoRA",
-    "glora": "GLoRA",
-    "ia3": "iA3",
-    "full": "LyCORIS's native fine-tuning",
-}
 OPTIMIZER_SWITCHES = {"use_8bit_adam": "AdamW8bit", "use_lion_optimizer": "Lion"}
 # A config file does not name its script. The first of these settings that is on tells the family.
 FAMILY_SIGNS = {
-    "clip_g": "sd3_",
-    "ae": "flux_",
-    "t5xxl": "flux_",
     "gemma2": "lumina_",
     "byt5": "hunyuan_image_",
     "qwen3": "anima_",
+    "ae": "flux_",
+    "clip_g": "sd3_",
+    "t5xxl": "flux_",
     "learning_rate_te1": "sdxl_",
     "cache_text_encoder_outputs": "sdxl_",
 }
-FEWER_LAYERS = "sd-scripts also adapts each transformer's proj_in and proj_out, and Tinct does not."
 SDXL_NAME = re.compile("xl|pony|illustrious|noob", re.IGNORECASE)
 
 
@@ -71,6 +55,8 @@ def follow_config(draft: Draft, scope: Scope) -> None:
 def guess_script(scope: Scope) -> str:
     on = {key for key, setting in scope.own.items() if setting.value is not False}
     base = (scope.get("pretrained_model_name_or_path", location) or "").rstrip("/").rpartition("/")[2]
+    if "sd3" in f"{base} {scope.get('network_module', text)}".lower():  # Its one file may hold the encoders too.
+        on.add("clip_g")
     by_name = "sdxl_" if SDXL_NAME.search(base) else ""
     family = next((prefix for key, prefix in FAMILY_SIGNS.items() if key in on), by_name)
     if on & {"network_module", "network_dim", "network_alpha", "unet_lr"}:
@@ -82,13 +68,17 @@ def guess_script(scope: Scope) -> str:
 
 def convert(draft: Draft, scope: Scope, script: Script, processes: int, dataset: dict[str, Any] | None) -> None:
     draft.carry(scope, JOB)
+    if not script.flow:
+        draft.carry(scope, {"vae": Carry("model.vae", location)})
     carry_data(draft, scope, dataset)
     if script.adapter:
-        _carry_adapter(draft, scope)
+        carry_adapter(draft, scope, script)
     else:
         draft.options["method.kind"] = "full"
-    _carry_rates(draft, scope, script)
     _carry_optimizer(draft, scope)
+    _carry_rates(draft, scope, script)
+    if "train.loss" in draft.options:
+        _carry_huber(draft, scope)
     pace = _carry_batch(draft, scope, processes)
     _carry_length(draft, scope, pace, processes)
     if training.carry_schedule(
@@ -97,6 +87,9 @@ def convert(draft: Draft, scope: Scope, script: Script, processes: int, dataset:
         _carry_warmup(draft, scope, pace, processes)
 
     _carry_interval(draft, "train.checkpoint_every", scope, "save", pace)
+    if "validation.split" in draft.options:
+        scope.defaults["validate_every_n_epochs"] = None if scope.find("validate_every_n_steps") else 1
+        _carry_interval(draft, "validation.every", scope, "validate", pace)
     draft.options["samples.prompts"] = []
     wanted = any(scope.get(f"sample_every_n_{unit}", number) for unit in ("steps", "epochs"))
     if wanted or scope.get("sample_at_first", switch) or draft.sources.unread:  # The user gave the file too.
@@ -109,25 +102,14 @@ def convert(draft: Draft, scope: Scope, script: Script, processes: int, dataset:
             scope.mark("huggingface_repo_visibility", Fate.LOST, "an import never publishes; set output.public")
 
 
-def _carry_adapter(draft: Draft, scope: Scope) -> None:
-    arguments = scope.arguments("network_args")
-    arguments.parent = scope  # The GUI keeps these among its other settings.
-    name = scope.get("network_module", text) or ""
-    if name == "lycoris.kohya":
-        name = (arguments.get("algo", text) or "lora").lower()
-    name = METHOD_NAMES.get(name, name)
-    convolution_rank = arguments.get("conv_dim", count)
-    if name == "LoRA" and convolution_rank:
-        training.carry_method(draft, "LoCon", arguments, "conv_dim")
-    elif name == "LoCon" and arguments.get("dora_wd", switch):
-        training.carry_method(draft, "DoRA", arguments, "dora_wd")
-    else:
-        training.carry_method(draft, name, scope, "network_module")
-    draft.carry(scope, ADAPTER)
-    draft.carry(arguments, NETWORK_ARGS)
-    settle_rest(arguments, NETWORK_ARGS)
-    draft.options["method.targets"] = "all-linear"
-    draft.differences.append(FEWER_LAYERS)
+def _carry_huber(draft: Draft, scope: Scope) -> None:
+    schedule = scope.get("huber_schedule", text) or "snr"
+    draft.put("train.huber_schedule", "constant" if schedule == "constant" else "snr", scope, "huber_schedule")
+    if schedule == "constant":
+        threshold = draft.options["train.huber_c"] * (scope.get("huber_scale", number) or 1)
+        draft.put("train.huber_c", threshold, scope, "huber_scale")
+    elif schedule != "snr":
+        scope.mark("huber_schedule", Fate.LOST, "snr was taken, which also runs from 1 down to huber_c")
 
 
 def _carry_rates(draft: Draft, scope: Scope, script: Script) -> None:
@@ -152,8 +134,11 @@ def _carry_rates(draft: Draft, scope: Scope, script: Script) -> None:
             scope.mark("stop_text_encoder_training", Fate.LOST, "the text encoder trains until the end")
     if trains:
         keys = [name if scope.find(name) else "learning_rate" for name in script.encoder_rates]
-        # Of several values, the LoRA of SD and SDXL takes the first for both encoders.
-        rates = [scope.get(name, lambda value: number(texts(value)[0])) for name in keys]
+        rates = [scope.get(name, partial(_rate_of, index)) for index, name in enumerate(keys)]
+        if draft.options.get("train.optimizer") == "prodigy":
+            for name in (name for name, each in zip(keys, rates, strict=True) if each not in (0, rate)):
+                draft.lose(scope, name, "Prodigy finds one step size, so all parts have the denoiser's rate")
+            rates = [each and rate for each in rates]
         if trains := any(rates):
             draft.put("train.text_encoder_learning_rate", rates if len(set(rates)) > 1 else rates[0], scope, *keys)
         else:
@@ -161,15 +146,30 @@ def _carry_rates(draft: Draft, scope: Scope, script: Script) -> None:
     draft.put("method.text_encoder", trains, scope, *switches)
 
 
+def _rate_of(encoder: int, value: Any) -> float:
+    """Of several rates, the last serves the encoders that are left."""
+    return number(texts(value)[: encoder + 1][-1])
+
+
 def _carry_optimizer(draft: Draft, scope: Scope) -> None:
     key = next((key for key in OPTIMIZER_SWITCHES if scope.get(key, switch)), "optimizer_type")
     name = OPTIMIZER_SWITCHES.get(key) or scope.get(key, text) or ""
     arguments = scope.arguments("optimizer_args")
-    if optimizer := training.carry_optimizer(draft, name, scope, key):
-        arguments.defaults["weight_decay"] = optimizer.weight_decay
-        draft.put("train.weight_decay", arguments.get("weight_decay", number), arguments, "weight_decay")
-        draft.carry(arguments, optimizer.arguments)
-        settle_rest(arguments, optimizer.arguments)
+    if not (optimizer := training.carry_optimizer(draft, name, scope, key)):
+        return
+    rules = OPTIMIZER_ARGS
+    arguments.defaults["weight_decay"] = optimizer.weight_decay
+    if optimizer.name == "adafactor":
+        rules = ADAFACTOR_ARGS
+        arguments.defaults |= {"scale_parameter": True, "relative_step": True}
+        if arguments.get("relative_step", switch) or arguments.get("warmup_init", switch):
+            message = (
+                "Tinct lacks Adafactor's relative_step, which is on by default and with warmup_init; "
+                "add relative_step=False, and give a learning rate and a schedule"
+            )
+            draft.problems.append(Problem("optimizer_args", message))
+    draft.carry(arguments, rules)
+    settle_rest(arguments, rules)
 
 
 def _carry_batch(draft: Draft, scope: Scope, processes: int) -> float:

@@ -21,7 +21,11 @@ def carry_data(draft: Draft, scope: Scope, given: dict[str, Any] | None) -> None
     if given is not None:
         scope.mark("dataset_config", Fate.CARRIED, "read")
         _from_toml(draft, scope, given)
-        return
+    else:
+        _from_folders(draft, scope)
+
+
+def _from_folders(draft: Draft, scope: Scope) -> None:
     scope.mark("dataset_config", Fate.LOST, "that file was not found; import the two files together")
     if folder := scope.get("train_data_dir", location):
         draft.put("data[0].path", folder, scope, "train_data_dir")
@@ -30,8 +34,13 @@ def carry_data(draft: Draft, scope: Scope, given: dict[str, Any] | None) -> None
     _carry_subset(draft, scope, "data[0].")
     _carry_prior(draft, scope, "reg_data_dir")
     training.carry_resolution(draft, "train.resolution", scope)
-    _carry_buckets(draft, scope)
-    _carry_batch(draft, scope)
+    _carry_shared(draft, scope)
+    _drop_empty_split(draft)
+
+
+def _drop_empty_split(draft: Draft) -> None:
+    if not draft.options["validation.split"]:
+        draft.withdraw("validation.split")
 
 
 def _from_toml(draft: Draft, scope: Scope, tables: dict[str, Any]) -> None:
@@ -42,8 +51,7 @@ def _from_toml(draft: Draft, scope: Scope, tables: dict[str, Any]) -> None:
     for name, values in _items("datasets", tables.get("datasets")):
         dataset = _level(general, name, values, without="subsets")
         levels.append(dataset)
-        _carry_batch(draft, dataset)
-        _carry_buckets(draft, dataset)
+        _carry_shared(draft, dataset)
         for subset_name, subset_values in _items(f"{name}.subsets", values.get("subsets")):
             subset = _level(dataset, subset_name, subset_values)
             levels.append(subset)
@@ -54,6 +62,7 @@ def _from_toml(draft: Draft, scope: Scope, tables: dict[str, Any]) -> None:
     sides = [draft.options.get(f"{table}.resolution") for table in draft.data_tables()]
     if sides and all(sides):
         draft.options["train.resolution"] = max(filter(None, sides))  # The size of previews and class pictures.
+    _drop_empty_split(draft)
     for level in levels:
         settle_rest(level, DATASET)
 
@@ -74,29 +83,20 @@ def _level(parent: Scope, name: str, values: Any, without: str = "") -> Scope:
     return level
 
 
-def _clash(draft: Draft, scope: Scope, key: str, note: str) -> None:
-    if scope.find(key):
-        scope.mark(key, Fate.LOST, note)
-    else:
-        draft.differences.append(f"The data sets differ in {key}: {note}.")
-
-
-def _carry_batch(draft: Draft, scope: Scope) -> None:
-    key = "batch_size" if scope.find("batch_size") else "train_batch_size"
-    batch = scope.get(key, positive)
-    if draft.options.get("train.batch_size", batch) == batch:
-        draft.put("train.batch_size", batch, scope, key)
-    else:
-        _clash(draft, scope, key, "a job has one batch size, and the first data set's was taken")
-
-
-def _carry_buckets(draft: Draft, scope: Scope) -> None:
-    buckets = bool(scope.get("enable_bucket", switch))
-    if draft.options.get("train.buckets", buckets) != buckets:
-        _clash(draft, scope, "enable_bucket", "buckets are on or off for a whole job, as for the first data set")
-        return
-    draft.put("train.buckets", buckets, scope, "enable_bucket")
-    if buckets and scope.get("bucket_no_upscale", switch):
+def _carry_shared(draft: Draft, scope: Scope) -> None:
+    """What each data set has there, and a job has once."""
+    batch = "batch_size" if scope.find("batch_size") else "train_batch_size"
+    for option, key, value in (
+        ("train.batch_size", batch, scope.get(batch, positive)),
+        ("train.buckets", "enable_bucket", bool(scope.get("enable_bucket", switch))),
+        ("validation.split", "validation_split", scope.get("validation_split", number) or 0),
+    ):
+        if draft.options.get(option, value) == value:
+            draft.put(option, value, scope, key)
+        else:
+            note = f"a job has one {option}, and the first data set's was taken"
+            draft.lose(scope, key, note, f"The data sets differ in {key}")
+    if draft.options["train.buckets"] and scope.get("bucket_no_upscale", switch):
         scope.mark("bucket_no_upscale", Fate.LOST, "small pictures are enlarged; `tinct check` names them")
 
 

@@ -3,35 +3,44 @@
 from typing import Any, NamedTuple
 
 from tinct_core.errors import Refusal
-from tinct_core.importers import hardware, kohya_rules, shell
+from tinct_core.importers import hardware, kohya_network, kohya_rules, shell
 from tinct_core.importers.command import add_options
 from tinct_core.importers.draft import Conditional, Draft, Handled, Rule, each
-from tinct_core.importers.ledger import Fate, Scope, number, switch, text
+from tinct_core.importers.ledger import Fate, Scope, count, number, switch, text
 
 
 class LoraType(NamedTuple):
     module: str
     algo: str | None = None
-    reads: tuple[str, ...] = ("conv_dim", "conv_alpha")
+    reads: str = ""
     """Which of TYPE_SETTINGS it passes on."""
 
 
+CONVOLUTIONS = "conv_dim conv_alpha"
+LYCORIS = f"{CONVOLUTIONS} preset use_tucker use_scalar bypass_mode dora_wd rank_dropout_scale train_norm"
+FLUX = """img_attn_dim img_mlp_dim img_mod_dim txt_attn_dim txt_mlp_dim txt_mod_dim single_dim single_mod_dim in_dims
+    train_double_block_indices train_single_block_indices split_qkv train_t5xxl ggpo_sigma ggpo_beta"""
 LORA_TYPES = {
-    "Standard": LoraType("networks.lora", reads=()),
-    "Kohya LoCon": LoraType("networks.lora"),
-    "Kohya LoHa": LoraType("networks.loha"),
-    "Kohya LoKr": LoraType("networks.lokr"),
-    **dict.fromkeys(
-        ("LoCon", "LyCORIS/LoCon"), LoraType("lycoris.kohya", "locon", ("conv_dim", "conv_alpha", "dora_wd"))
-    ),
-    "LyCORIS/LoHa": LoraType("lycoris.kohya", "loha"),
-    "LyCORIS/LoKr": LoraType("lycoris.kohya", "lokr"),
+    "Standard": LoraType("networks.lora"),
+    "Flux1": LoraType("networks.lora_flux", reads=FLUX),
+    "Kohya LoCon": LoraType("networks.lora", reads=CONVOLUTIONS),
+    "Kohya LoHa": LoraType("networks.loha", reads=f"{CONVOLUTIONS} use_tucker"),
+    "Kohya LoKr": LoraType("networks.lokr", reads=f"{CONVOLUTIONS} use_tucker factor"),
+    **dict.fromkeys(("LoCon", "LyCORIS/LoCon"), LoraType(kohya_network.LYCORIS, "locon", LYCORIS)),
+    "LyCORIS/LoHa": LoraType(kohya_network.LYCORIS, "loha", LYCORIS),
+    "LyCORIS/LoKr": LoraType(kohya_network.LYCORIS, "lokr", f"{LYCORIS} factor use_cp decompose_both"),
 }
-TYPE_SETTINGS = """conv_dim conv_alpha conv_dims conv_alphas dora_wd LyCORIS_preset bypass_mode constrain decompose_both
-    factor rank_dropout_scale rescaled train_norm train_on_input unit use_cp use_scalar use_tucker"""
+TYPE_SETTINGS = f"""{LYCORIS} {FLUX} factor use_cp decompose_both conv_dims conv_alphas constrain rescaled
+    train_on_input unit train_blocks"""
+# The form always holds these, and passes them on for the other family only.
+NOT_PASSED = {
+    "flux_": "weighting_scheme logit_mean logit_std mode_scale sigmoid_scale",
+    "sd3_": "t5xxl_max_token_length apply_t5_attn_mask",
+}
 
 RENAMED = {
     "optimizer": "optimizer_type",
+    "LyCORIS_preset": "preset",
     "max_resolution": "resolution",
     "sample_prompts": "sample_text",
     "lora_network_weights": "network_weights",
@@ -43,14 +52,14 @@ RENAMED = {
     "batch_size": "vae_batch_size",
 }
 FAMILY_BOXES = {
+    "sdxl": "sdxl_",
     "flux1_checkbox": "flux_",
     "sd3_checkbox": "sd3_",
     "hunyuan_image_checkbox": "hunyuan_image_",
     "anima_checkbox": "anima_",
     "lumina_checkbox": "lumina_",
-    "sdxl": "sdxl_",
 }
-OTHER_FAMILIES = ("flux1_", "flux_", "sd3_", "hunyuan_", "anima_", "lumina_")
+FAMILY_PREFIXES = ("flux1_", "flux_", "sd3_", "hunyuan_", "anima_", "lumina_")
 OTHER_TABS = {"num_vectors_per_token": "textual inversion", "prompts_file": "LECO"}
 # The form has no way to leave a number out, so 0 stands for that.
 UNSET_AT_ZERO = "max_train_steps max_train_epochs unet_lr text_encoder_lr stop_text_encoder_training seed"
@@ -60,13 +69,10 @@ NOISE_SETTINGS = {
 }
 
 RULES: dict[str, Rule] = {
-    **kohya_rules.NETWORK_ARGS,
+    **kohya_network.ARGUMENTS,
     **each(
         """epoch lr_warmup sample_text noise_offset_type model_list save_as_bool file_path use_wandb t5xxl_lr
-        train_lora_ggpo ggpo_sigma ggpo_beta enable_all_linear split_qkv train_t5xxl img_attn_dim img_mlp_dim
-        img_mod_dim txt_attn_dim txt_mlp_dim txt_mod_dim single_dim single_mod_dim in_dims train_double_block_indices
-        train_single_block_indices show_timesteps show_timesteps_resolution single_blocks_to_swap
-        double_blocks_to_swap blockwise_fused_optimizers mem_eff_save""",
+        train_lora_ggpo enable_all_linear show_timesteps show_timesteps_resolution""",
         Conditional(),
     ),
     "lowvram": hardware.SPEED,
@@ -90,7 +96,14 @@ def read_gui(draft: Draft, values: dict[str, Any], launcher: Scope, scope: Scope
         for_launcher = name in hardware.LAUNCHER and name not in hardware.SHARED
         (launcher if for_launcher else scope).add(RENAMED.get(name, name), value, name)
     family = next((prefix for key, prefix in FAMILY_BOXES.items() if scope.get(key, switch)), "")
-    scope.drop(key for key in scope.own if key.startswith(OTHER_FAMILIES))
+    for key in [key for key in scope.own if key.startswith(FAMILY_PREFIXES)]:
+        prefix, _, plain = key.partition("_")
+        if f"{prefix.removesuffix('1')}_" == family and plain in kohya_rules.RULES:
+            scope.adopt(plain, scope.own.pop(key))
+        scope.drop([key])
+    scope.drop(NOT_PASSED.get(family, "").split())
+    if values.get("lr_scheduler_num_cycles") == "":
+        scope.defaults["lr_scheduler_num_cycles"] = scope.get("epoch", count) or 1
     scope.drop(key for key in UNSET_AT_ZERO.split() if scope.get(key, number) == 0)
     scope.defaults["resolution"] = 512
     if scope.get("use_wandb", switch) and not scope.find("log_with"):
@@ -127,7 +140,12 @@ def _read_lora_tab(scope: Scope) -> None:
         setting.value = kind.module
         scope.adopt("network_module", setting)
     scope.defaults["algo"] = kind.algo
-    scope.drop(key for key in TYPE_SETTINGS.split() if key not in kind.reads)
+    scope.drop(key for key in TYPE_SETTINGS.split() if key not in kind.reads.split())
+    scope.drop(key for key in FLUX.split() if key in scope.own and not scope.own[key].value)
+    if not scope.get("train_lora_ggpo", switch):
+        scope.drop(["ggpo_sigma", "ggpo_beta"])
+    if scope.get("split_mode", switch):
+        scope.defaults["train_blocks"] = "single"
     noise = scope.get("noise_offset_type", text)
     for other, keys in NOISE_SETTINGS.items():
         if noise in NOISE_SETTINGS and noise != other:

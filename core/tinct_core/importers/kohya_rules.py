@@ -3,13 +3,11 @@
 from tinct_core.importers import training
 from tinct_core.importers.draft import Carry, Conditional, Detail, Handled, Lacking, Rule, each
 from tinct_core.importers.hardware import PRECISIONS, SPEED
-from tinct_core.importers.ledger import choice, count, location, number, switch, text
+from tinct_core.importers.kohya_network import ADAPTER, ALL_BLOCKS, NO_DROPOUT
+from tinct_core.importers.ledger import choice, count, number, numbers, positive, switch, text
 
-OWN_BUCKETS = Handled("Tinct lays out its own buckets")
 METADATA = Handled("Tinct writes its own metadata and model card")
 CAPTION_FILES = Lacking("captions are read from NAME.txt and NAME.caption", off=(".txt", ".caption", "txt", "caption"))
-NO_DROPOUT = Lacking("no dropout in adapters")
-ALL_BLOCKS = Lacking("every block has the same rank and rate")
 
 # Each may be given for a subset, a data set, [general] or the whole run.
 SUBSET: dict[str, Rule] = {
@@ -26,10 +24,10 @@ DATASET: dict[str, Rule] = {
     **SUBSET,
     **each(
         """image_dir is_reg num_repeats dataset_repeats batch_size resolution enable_bucket bucket_no_upscale
-        conditioning_data_dir prior_loss_weight""",
+        conditioning_data_dir prior_loss_weight validation_split""",
         Conditional(),
     ),
-    **each("min_bucket_reso max_bucket_reso bucket_reso_steps", OWN_BUCKETS),
+    **each("min_bucket_reso max_bucket_reso bucket_reso_steps", training.OWN_BUCKETS),
     "cache_info": SPEED,
     **each("caption_extension caption_extention", CAPTION_FILES),
     **each("metadata_file in_json", Lacking("that file is not read; captions come from NAME.txt or metadata.jsonl")),
@@ -44,42 +42,47 @@ DATASET: dict[str, Rule] = {
     "resize_interpolation": Lacking("Tinct has one resampling filter", off=("lanczos",)),
     "network_multiplier": Lacking("the adapter trains at full strength", off=(1,)),
     "custom_attributes": Lacking("no custom attributes"),
-    "validation_split": Lacking("every picture is trained on"),
-    "validation_seed": Detail("validation_split"),
+    "validation_seed": Handled("the job's seed chooses the held-out pictures"),
 }
-ADAPTER: dict[str, Rule] = {
-    "network_dim": Carry("method.rank", count),
-    "network_alpha": Carry("method.alpha", number, off=(0,)),  # There, 0 stands for the rank.
-    "network_weights": Carry("method.start_from", location),
+OPTIMIZER_ARGS: dict[str, Rule] = {
+    "weight_decay": Carry("train.weight_decay", number),
+    **{
+        name: Carry(f"train.optimizer_args.{name}", read)
+        for read, names in (
+            (numbers, "betas"),
+            (positive, "slice_p"),
+            (number, "eps momentum d_coef d0 growth_rate beta3 clip_threshold decay_rate beta1"),
+            (switch, "decouple use_bias_correction safeguard_warmup scale_parameter"),
+        )
+        for name in names.split()
+    },
+    **each("relative_step warmup_init", Conditional()),
+    **each("amsgrad nesterov dampening decoupled_weight_decay", Lacking("the optimizer has only its plain form")),
+    **each("fused foreach is_paged use_triton fsdp_in_use", Handled("Tinct chooses the kernel")),
 }
-NETWORK_ARGS: dict[str, Rule] = {
-    **each("algo conv_dim conv_alpha dora_wd", Conditional()),
-    **each("dropout rank_dropout module_dropout", NO_DROPOUT),
-    **each("block_dims block_alphas conv_block_dims conv_block_alphas", ALL_BLOCKS),
-    **each("down_lr_weight mid_lr_weight up_lr_weight block_lr_zero_threshold", ALL_BLOCKS),
-    **each(
-        "loraplus_lr_ratio loraplus_unet_lr_ratio loraplus_text_encoder_lr_ratio",
-        Lacking("both matrices have one rate", off=(0, 1)),
-    ),
-}
+ADAFACTOR_ARGS = OPTIMIZER_ARGS | {"eps": Lacking("Adafactor has its library's two epsilons", off=((1e-30, 1e-3),))}
 JOB: dict[str, Rule] = {
     **training.COMMON,
     "output_name": Carry("name", text),
-    "vae": Carry("model.vae", location),
     "v_parameterization": Carry("model.prediction", lambda value: "v_prediction" if switch(value) else None),
     "zero_terminal_snr": Carry("model.zero_terminal_snr", switch, off=(False,)),
     "clip_skip": Carry("model.clip_skip", count, off=(0, 1)),
     "max_token_length": Carry("model.caption_tokens", lambda value: count(value) or 75),
     "min_snr_gamma": Carry("train.min_snr_gamma", number, off=(0,)),
+    "loss_type": Carry("train.loss", lambda value: "huber" if text(value) == "huber" else None),
+    "huber_c": Carry("train.huber_c", number),
+    "lr_scheduler_num_cycles": Carry("train.cycles", count, off=(0,)),
+    "lr_scheduler_power": Carry("train.power", number, off=(0,)),
     "save_last_n_epochs": Carry("train.keep_checkpoints", count, off=(0,)),
     "save_precision": Carry("output.dtype", choice(PRECISIONS)),
     "log_with": Carry("output.trackers", training.TRACKERS, off=([],)),
 }
-# They are saved for every family, and read only by the scripts of those that Tinct lacks.
+# They are saved for every family, and read only by the scripts of the flow families.
 FLOW_ONLY = """weighting_scheme logit_mean logit_std mode_scale timestep_sampling sigmoid_scale discrete_flow_shift
     model_prediction_type training_shift guidance_scale ae clip_l clip_g t5xxl t5xxl_device t5xxl_dtype save_clip
     save_t5xxl t5xxl_max_token_length apply_t5_attn_mask apply_lg_attn_mask clip_l_dropout_rate clip_g_dropout_rate
-    t5_dropout_rate pos_emb_random_crop_rate enable_scaled_pos_embed split_mode model_type train_blocks"""
+    t5_dropout_rate pos_emb_random_crop_rate enable_scaled_pos_embed model_type train_t5xxl
+    learning_rate_te3 num_last_block_to_freeze"""
 
 RULES: dict[str, Rule] = {
     **DATASET,
@@ -91,7 +94,8 @@ RULES: dict[str, Rule] = {
         network_train_unet_only network_train_text_encoder_only train_text_encoder stop_text_encoder_training
         learning_rate unet_lr text_encoder_lr learning_rate_te learning_rate_te1 learning_rate_te2 optimizer_type
         optimizer_args use_8bit_adam use_lion_optimizer lr_scheduler lr_scheduler_type lr_warmup_steps lr_decay_steps
-        lr_scheduler_num_cycles lr_scheduler_power lr_scheduler_timescale lr_scheduler_min_lr_ratio train_batch_size
+        vae huber_schedule huber_scale validate_every_n_steps validate_every_n_epochs
+        lr_scheduler_timescale lr_scheduler_min_lr_ratio train_batch_size
         gradient_accumulation_steps max_train_steps max_train_epochs save_every_n_steps save_every_n_epochs
         sample_prompts sample_every_n_steps sample_every_n_epochs huggingface_repo_id huggingface_repo_visibility""",
         Conditional(),
@@ -101,7 +105,9 @@ RULES: dict[str, Rule] = {
         cache_latents_to_disk cache_text_encoder_outputs cache_text_encoder_outputs_to_disk skip_cache_check
         vae_batch_size text_encoder_batch_size max_data_loader_n_workers persistent_data_loader_workers
         cpu_offload_checkpointing fused_backward_pass fused_optimizer_groups disable_mmap_load_safetensors
-        tokenizer_cache_dir ddp_timeout ddp_gradient_as_bucket_view ddp_static_graph""",
+        tokenizer_cache_dir ddp_timeout ddp_gradient_as_bucket_view ddp_static_graph split_mode mem_eff_save
+        single_blocks_to_swap double_blocks_to_swap blockwise_fused_optimizers skip_latents_validity_check
+        use_t5xxl_cache_only""",
         SPEED,
     ),
     **each("full_fp16 full_bf16 fp16_master_weights_and_gradients", Handled("weights that train are always fp32")),
@@ -133,10 +139,9 @@ RULES: dict[str, Rule] = {
     **each("sample_sampler sample_at_first", training.PREVIEWS),
     "debug_dataset": Handled("see `tinct check --preview`"),
     **each("resume resume_from_huggingface initial_epoch initial_step skip_until_initial_step", training.RESUME),
-    **each("fp8_base fp8_base_unet", Lacking("the base is not quantized")),
-    "loss_type": Lacking("the loss is the squared error", off=("l2",)),
-    **each("huber_schedule huber_c huber_scale", Detail("loss_type")),
-    **each("validate_every_n_steps validate_every_n_epochs max_validation_steps", Detail("validation_split")),
+    "network_weights": Lacking("only a plain LoRA can be continued"),
+    "loss_type": Lacking("the loss is the squared error, unless you set train.loss to huber", off=("l2",)),
+    "max_validation_steps": Handled("every held-out picture is measured"),
     "multires_noise_iterations": Lacking("no multi-resolution noise"),
     "multires_noise_discount": Detail("multires_noise_iterations"),
     **each("noise_offset_random_strength adaptive_noise_scale", Lacking("the noise offset is constant")),

@@ -102,7 +102,8 @@ class Scope:
         for index, word in enumerate(self.unpack(key, _assignments) or [], 1):
             name, equals, value = word.partition("=")
             name = name.strip() if equals else f"word {index}"
-            inner.add(name, value if equals else True, f"{key}.{name}")
+            value = value.strip("\"' ")
+            inner.add(name, (None if value == "None" else value) if equals else True, f"{key}.{name}")
         return inner
 
 
@@ -168,6 +169,10 @@ def size(value: Any) -> tuple[int, int]:
     return positive(parts[0]), positive(parts[-1])
 
 
+def numbers(value: Any) -> list[float]:
+    return [number(part) for part in (value if isinstance(value, list) else text(value).strip("()[]").split(","))]
+
+
 def choice(table: Mapping[str, T]) -> Callable[[Any], T]:
     def read(value: Any) -> T:
         if text(value).lower() not in table:
@@ -179,10 +184,7 @@ def choice(table: Mapping[str, T]) -> Callable[[Any], T]:
 
 def same(value: Any, other: Any) -> bool:
     """Compares as loosely as the sources are typed: 1, "1" and 1.0 are one value, and so are "0.9,1" and (0.9, 1)."""
-    if isinstance(other, tuple):
-        parts = str(value).strip("()[] ").split(",")
-        return len(parts) == len(other) and all(map(same, parts, other))
     try:
-        return bool(number(value) == other)
+        return tuple(numbers(value)) == other if isinstance(other, tuple) else bool(number(value) == other)
     except ValueError:
         return str(value).lower() == str(other).lower()

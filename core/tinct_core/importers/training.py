@@ -1,8 +1,7 @@
-"""What sd-scripts and diffusers share: methods, optimizers, schedules, sizes and lengths."""
+"""What sd-scripts and diffusers share: optimizers, schedules, sizes and lengths."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tinct_core.importers.draft import Carry, Draft, Handled, Lacking, Rule, each
 from tinct_core.importers.hardware import SHARED
@@ -12,44 +11,26 @@ from tinct_core.job import HUB_ID
 
 class Optimizer(NamedTuple):
     name: str
-    weight_decay: float
+    weight_decay: float = 0
     """The default of the class that sd-scripts builds."""
-    arguments: Mapping[str, Rule]
-    """Its `optimizer_args`, beside weight_decay."""
 
 
-class Schedule(NamedTuple):
-    name: str
-    warms_up: bool = True
-    settings: Mapping[str, Rule] = {}
-    """Those that only this schedule reads."""
-
-
-FIXED_ADAM = "Tinct's AdamW has betas of 0.9 and 0.999, and an epsilon of 1e-8"
-ADAM: dict[str, Rule] = {
-    "betas": Lacking(FIXED_ADAM, off=((0.9, 0.999),)),
-    "eps": Lacking(FIXED_ADAM, off=(1e-8,)),
-    "amsgrad": Lacking("no AMSGrad"),
-    **each("fused foreach is_paged", Handled("Tinct chooses the kernel")),
-}
-
-# All three by the source's name, in lower case.
-METHODS: dict[str, dict[str, Any]] = {"lora": {"method.kind": "lora"}}
+# Both by the source's name, in lower case.
 OPTIMIZERS = {
-    **dict.fromkeys(("adamw", "pagedadamw", "pagedadamw32bit", "torch.optim.adamw"), Optimizer("adamw", 0.01, ADAM)),
-    **dict.fromkeys(
-        ("adamw8bit", "pagedadamw8bit", "bitsandbytes.optim.adamw8bit"), Optimizer("adamw8bit", 0.01, ADAM)
-    ),
-    **dict.fromkeys(("sgd", "torch.optim.sgd"), Optimizer("sgd", 0, each("momentum nesterov", Lacking("no momentum")))),
+    **dict.fromkeys(("adamw", "pagedadamw", "pagedadamw32bit", "torch.optim.adamw"), Optimizer("adamw", 0.01)),
+    **dict.fromkeys(("adamw8bit", "pagedadamw8bit", "bitsandbytes.optim.adamw8bit"), Optimizer("adamw8bit", 0.01)),
+    **dict.fromkeys(("adafactor", "transformers.optimization.adafactor"), Optimizer("adafactor")),
+    **dict.fromkeys(("prodigy", "prodigyopt.prodigy"), Optimizer("prodigy")),
+    **dict.fromkeys(("lion", "lion_pytorch.lion"), Optimizer("lion")),
+    **dict.fromkeys(("sgd", "torch.optim.sgd"), Optimizer("sgd")),
 }
 SCHEDULES = {
-    "constant": Schedule("constant", warms_up=False),
-    "constant_with_warmup": Schedule("constant"),
-    "linear": Schedule("linear"),
-    "cosine": Schedule("cosine"),
+    "constant_with_warmup": "constant",
+    **{name: name for name in ("constant", "linear", "cosine", "cosine_with_restarts", "polynomial")},
 }
 
 TRACKERS = choice({"tensorboard": ["tensorboard"], "wandb": ["wandb"], "all": ["tensorboard", "wandb"], "none": []})
+OWN_BUCKETS = Handled("Tinct lays out its own buckets")
 RUN_FOLDER = Handled("everything is written to the run folder")
 PREVIEWS = Handled("previews follow [samples], with Tinct's own seeds and the base's sampler")
 SECRET = Handled("never copied; Tinct reads HF_TOKEN and WANDB_API_KEY from its environment")
@@ -65,11 +46,6 @@ COMMON: dict[str, Rule] = {
 }
 
 
-def carry_method(draft: Draft, name: str, scope: Scope, key: str) -> None:
-    for option, value in (draft.look_up("method", name, METHODS, scope.find(key)) or {}).items():
-        draft.put(option, value, scope, key)
-
-
 def carry_optimizer(draft: Draft, name: str, scope: Scope, key: str) -> Optimizer | None:
     if optimizer := draft.look_up("optimizer", name, OPTIMIZERS, scope.find(key)):
         draft.put("train.optimizer", optimizer.name, scope, key)
@@ -78,10 +54,10 @@ def carry_optimizer(draft: Draft, name: str, scope: Scope, key: str) -> Optimize
 
 def carry_schedule(draft: Draft, scope: Scope, key: str = "lr_scheduler") -> bool:
     """Returns whether the schedule has a warm-up."""
-    if schedule := draft.look_up("schedule", scope.get(key, text) or "", SCHEDULES, scope.find(key)):
-        draft.put("train.schedule", schedule.name, scope, key)
-        draft.carry(scope, schedule.settings)
-    return bool(schedule and schedule.warms_up)
+    name = scope.get(key, text) or ""
+    if schedule := draft.look_up("schedule", name, SCHEDULES, scope.find(key)):
+        draft.put("train.schedule", schedule, scope, key)
+    return bool(schedule) and name.lower() != "constant"
 
 
 def carry_resolution(draft: Draft, option: str, scope: Scope) -> None:

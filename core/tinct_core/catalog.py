@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Config = Mapping[str, Any]
@@ -46,6 +46,20 @@ class KnownBase:
     gated: bool = False
     mark: str | None = None
     """A key that its single file has, and those of other shapes listed after it do not."""
+    named: str | None = None
+    """A pattern for the `_words` of a file's name, which tells it from the first base with the same keys."""
+
+
+@dataclass(frozen=True)
+class HeaderSizes:
+    """What a denoiser's single file shows of its config. Each value is the name of a setting there."""
+
+    blocks: Mapping[str, str] = field(default_factory=dict)
+    """Lists of blocks, and their lengths."""
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    """Matrices, and their numbers of columns."""
+    optional: Mapping[str, str] = field(default_factory=dict)
+    """Tensors that it has only with that setting on."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +98,7 @@ class FamilyEntry:
     header_has: tuple[str, ...] = ()
     header_lacks: tuple[str, ...] = ()
     """The keys that tell a denoiser in a single file from those of other families."""
+    header_sizes: HeaderSizes = field(default=HeaderSizes(), hash=False)
 
     @property
     def tokenizers(self) -> tuple[str, ...]:
@@ -118,12 +133,12 @@ class FamilyEntry:
             return None
         mark = next(base.mark for base in self.bases if base.mark is None or base.mark in keys)
         alike = [base for base in self.bases if base.mark == mark]
-        named = [base for base in alike if _words(base.location.partition("/")[2]) <= _words(file_name)]
-        return max(named, key=lambda base: len(base.location), default=alike[0])
+        return next((base for base in alike if base.named and re.search(base.named, _words(file_name))), alike[0])
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+|\d+", name.lower()))
+def _words(name: str) -> str:
+    """`flux2Klein_9B` gives `flux 2 klein 9 b`."""
+    return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)).lower()
 
 
 def _is_sd2(config: Config) -> bool:
@@ -131,8 +146,8 @@ def _is_sd2(config: Config) -> bool:
 
 
 def _named_turbo(base: Evidence) -> bool:
-    """Where the configs do not say. A De-Turbo has had the distillation trained out of it."""
-    return re.search(r"(?<!\bde)(?<!\bde-)turbo", base.name.lower().replace("_", "-")) is not None
+    """Where the configs do not say."""
+    return re.search(TURBO, _words(base.name)) is not None
 
 
 def _says_distilled(base: Evidence) -> bool:
@@ -147,6 +162,12 @@ SD3_LARGE = "joint_blocks.37.x_block.mlp.fc1.weight"
 SD3_SECOND_ATTENTION = "joint_blocks.0.x_block.attn2.qkv.weight"
 FLUX_GUIDANCE = "guidance_in.in_layer.weight"
 KLEIN_9B = "single_blocks.23.linear1.weight"
+# A De-Turbo has had the distillation trained out of it.
+TURBO = r"(?<!\bde)(?<!\bde )turbo"
+# Its makers name the distilled klein by its size alone, and its parent `base`.
+DISTILLED_KLEIN = r"^(?!.*(\bbase|\b(un|de) ?distill)).*(klein [49] b\b|distill|turbo)"
+FLUX_BLOCKS = {"double_blocks": "num_layers", "single_blocks": "num_single_layers"}
+PACKED_INPUTS = {"img_in.weight": "in_channels", "txt_in.weight": "joint_attention_dim"}
 FLOW_RATES = (1e-4, 1e-5, 1e-5)
 
 FAMILIES = {
@@ -208,9 +229,16 @@ FAMILIES = {
             modelspec=("stable-diffusion-3",) * 2,
             kohya_version=("sd3",) * 2,
             header_has=("joint_blocks.0.context_block.adaLN_modulation.1.bias",),
+            header_sizes=HeaderSizes(
+                {"joint_blocks": "num_layers"},
+                {"x_embedder.proj.weight": "in_channels", "context_embedder.weight": "joint_attention_dim"},
+                {SD3_SECOND_ATTENTION: "dual_attention_layers", "joint_blocks.0.x_block.attn.ln_q.weight": "qk_norm"},
+            ),
             bases=(
                 KnownBase("stabilityai/stable-diffusion-3.5-large", STABILITY, gated=True, mark=SD3_LARGE),
-                KnownBase("stabilityai/stable-diffusion-3.5-large-turbo", STABILITY, gated=True, mark=SD3_LARGE),
+                KnownBase(
+                    "stabilityai/stable-diffusion-3.5-large-turbo", STABILITY, gated=True, mark=SD3_LARGE, named=TURBO
+                ),
                 KnownBase("stabilityai/stable-diffusion-3.5-medium", STABILITY, gated=True, mark=SD3_SECOND_ATTENTION),
                 KnownBase(
                     "stabilityai/stable-diffusion-3-medium-diffusers", "stabilityai-nc-research-community", gated=True
@@ -237,9 +265,12 @@ FAMILIES = {
             kohya_version=("flux1",) * 2,
             implementation="https://github.com/black-forest-labs/flux",
             header_has=("double_blocks.0.img_mod.lin.weight", "vector_in.in_layer.weight", "txt_in.weight"),
+            header_sizes=HeaderSizes(FLUX_BLOCKS, PACKED_INPUTS, {FLUX_GUIDANCE: "guidance_embeds"}),
             bases=(
                 KnownBase("black-forest-labs/FLUX.1-dev", FLUX_DEV, gated=True, mark=FLUX_GUIDANCE),
-                KnownBase("black-forest-labs/FLUX.1-Krea-dev", FLUX_DEV, gated=True, mark=FLUX_GUIDANCE),
+                KnownBase(
+                    "black-forest-labs/FLUX.1-Krea-dev", FLUX_DEV, gated=True, mark=FLUX_GUIDANCE, named=r"krea\b"
+                ),
                 KnownBase("black-forest-labs/FLUX.1-schnell", APACHE, gated=True),
             ),
         ),
@@ -265,11 +296,18 @@ FAMILIES = {
             implementation="https://github.com/black-forest-labs/flux2",
             header_has=("single_stream_modulation.lin.weight",),
             header_lacks=(FLUX_GUIDANCE,),  # FLUX.2 dev has it.
+            header_sizes=HeaderSizes(FLUX_BLOCKS, PACKED_INPUTS),
             bases=(
                 KnownBase("black-forest-labs/FLUX.2-klein-base-9B", FLUX_NON_COMMERCIAL, gated=True, mark=KLEIN_9B),
-                KnownBase("black-forest-labs/FLUX.2-klein-9B", FLUX_NON_COMMERCIAL, gated=True, mark=KLEIN_9B),
+                KnownBase(
+                    "black-forest-labs/FLUX.2-klein-9B",
+                    FLUX_NON_COMMERCIAL,
+                    gated=True,
+                    mark=KLEIN_9B,
+                    named=DISTILLED_KLEIN,
+                ),
                 KnownBase("black-forest-labs/FLUX.2-klein-base-4B", APACHE),
-                KnownBase("black-forest-labs/FLUX.2-klein-4B", APACHE),
+                KnownBase("black-forest-labs/FLUX.2-klein-4B", APACHE, named=DISTILLED_KLEIN),
             ),
         ),
         FamilyEntry(
@@ -293,6 +331,8 @@ FAMILIES = {
             kohya_version=("qwen_image",) * 2,
             implementation="https://github.com/QwenLM/Qwen-Image",
             header_has=("txt_norm.weight", "transformer_blocks.0.img_mod.1.weight"),
+            header_lacks=("__index_timestep_zero__",),  # ComfyUI's mark on an editing model.
+            header_sizes=HeaderSizes({"transformer_blocks": "num_layers"}, PACKED_INPUTS),
             bases=(KnownBase("Qwen/Qwen-Image", APACHE),),
         ),
         FamilyEntry(
@@ -318,7 +358,10 @@ FAMILIES = {
             kohya_version=("z_image",) * 2,
             implementation="https://github.com/Tongyi-MAI/Z-Image",
             header_has=("cap_pad_token", "layers.0.adaLN_modulation.0.weight"),
-            bases=(KnownBase("Tongyi-MAI/Z-Image", APACHE), KnownBase("Tongyi-MAI/Z-Image-Turbo", APACHE)),
+            header_sizes=HeaderSizes(
+                {"layers": "n_layers", "noise_refiner": "n_refiner_layers"}, {"cap_embedder.1.weight": "cap_feat_dim"}
+            ),
+            bases=(KnownBase("Tongyi-MAI/Z-Image", APACHE), KnownBase("Tongyi-MAI/Z-Image-Turbo", APACHE, named=TURBO)),
         ),
         FamilyEntry(
             name="krea2",
@@ -345,9 +388,12 @@ FAMILIES = {
             kohya_version=("krea2",) * 2,
             implementation="https://github.com/krea-ai/krea-2",
             header_has=("txtfusion.projector.weight",),
+            header_sizes=HeaderSizes(
+                {"blocks": "num_layers"}, {"first.weight": "in_channels", "txtmlp.1.weight": "text_hidden_dim"}
+            ),
             bases=(
                 KnownBase("krea/Krea-2-Raw", "krea-2-community-license", gated=True),
-                KnownBase("krea/Krea-2-Turbo", "krea-2-community-license", gated=True),
+                KnownBase("krea/Krea-2-Turbo", "krea-2-community-license", gated=True, named=TURBO),
             ),
         ),
     )

@@ -1,6 +1,6 @@
 """Between a module's own tensors and those of the original checkpoints, which ComfyUI and A1111 load.
 
-diffusers converts one way only. Its UNet and VAE converters are used; its CLIP converters miss spellings that are
+diffusers converts one way only. Its denoiser and VAE converters are used; its CLIP converters miss spellings that are
 common in the wild, and tell SDXL's encoders apart by their widths.
 """
 
@@ -13,6 +13,7 @@ import torch
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from diffusers.loaders.single_file_utils import LDM_UNET_KEY, convert_ldm_unet_checkpoint, convert_ldm_vae_checkpoint
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from tinct_core.models.layouts import Layout
 from tinct_core.models.source import Naming
@@ -65,6 +66,8 @@ OPEN_CLIP_NAMES = {
     r"self_attn\.": "attn.",
 }
 PROJECTION = "text_projection"
+# FLUX and Krea 2 call a norm's weight its scale. Files saved from a model with torch's own norms do not.
+NORM_NAMES = {r"(\.(query_|key_|q|k|pre|post)norm|^last\.norm|^txtmlp\.0)\.weight$": r"\1.scale"}
 
 
 def renamed(name: str, names: Mapping[str, str]) -> str:
@@ -156,9 +159,22 @@ def _write_open_clip(encoder: Any, layout: Layout) -> Tensors:
     return tensors | {"logit_scale": torch.tensor(math.log(100), dtype=encoder.dtype)}
 
 
+class _WithoutCopies(TorchFunctionMode):
+    """diffusers' converters pass each slice of a fused layer through `cat` alone, which copies 7 GB of FLUX.1."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0][0] if func is torch.cat and len(args[0]) == 1 else func(*args, **(kwargs or {}))
+
+
 def _read_transformer(stored: Tensors, transformer: Any) -> Tensors:
+    """A tensor that has no place in the module keeps its name."""
+    if stored.keys() >= transformer.state_dict().keys():
+        return stored
     convert = SINGLE_FILE_LOADABLE_CLASSES[type(transformer).__name__]["checkpoint_mapping_fn"]
-    return dict(convert(checkpoint=dict(stored), config=transformer.config))
+    left = {renamed(key, NORM_NAMES): tensor for key, tensor in stored.items()}
+    with _WithoutCopies():
+        converted = dict(convert(checkpoint=left, config=transformer.config))  # It takes out those that it knows.
+    return left | converted
 
 
 READERS: dict[Naming, Callable[[Tensors, Any], Tensors]] = {

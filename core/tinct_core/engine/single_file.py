@@ -12,6 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tinct_core.engine.namings import READERS, WRITERS
+from tinct_core.engine.storage import kept_in_fp32
+from tinct_core.errors import Failure
+from tinct_core.models.header import stored_in, stored_under
 from tinct_core.models.layouts import LAYOUTS, V_PREDICTION_KEY, ZERO_TERMINAL_SNR_KEY
 from tinct_core.models.source import Place
 
@@ -30,18 +33,26 @@ def fill_from_file(module: torch.nn.Module, path: Path, place: Place, dtype: tor
     A tensor that is stored in `dtype` stays mapped from the file, and the others are converted one at a time.
     """
     with safe_open(path, "pt") as file:
-        keys = [key for key in file.keys() if key.startswith(place.prefix)]  # noqa: SIM118
-        stored = {key.removeprefix(place.prefix): file.get_tensor(key) for key in keys}
+        stored = {key: file.get_tensor(place.prefix + key) for key in stored_under(place.prefix, stored_in(path)[0])}
     try:
         found = READERS[place.naming](stored, module)
-    except (KeyError, RuntimeError) as error:
+    except (LookupError, RuntimeError, ValueError) as error:
         return [str(error.args[0])]
     needed = module.state_dict()
-    if place.naming == "transformer" and (surplus := [n for n in found if n.endswith(".weight") and n not in needed]):
-        return surplus  # Only here are these not found from the header.
     if wrong := [name for name, empty in needed.items() if not _fits(found.get(name), empty)]:
         return wrong
-    weights = {name: found[name].reshape(empty.shape).to(dtype).contiguous() for name, empty in needed.items()}
+    # The other parts' files hold layers that nothing reads, and their sizes were checked from the header.
+    if place.naming == "transformer" and (surplus := sorted(found.keys() - needed.keys())):
+        raise Failure(
+            f"{path.name} has {len(surplus)} weights that the config of its denoiser has no place for, such as "
+            f"{surplus[0]}; set model.parts to a diffusers folder or Hub id of this very model."
+        )
+    kept = set(map(id, kept_in_fp32(module)))  # As `from_pretrained` keeps them.
+    dtypes = {name: torch.float32 for name, each in module.named_parameters() if id(each) in kept}
+    weights = {
+        name: found[name].reshape(empty.shape).to(dtypes.get(name, dtype)).contiguous()
+        for name, empty in needed.items()
+    }
     module.load_state_dict(weights, assign=True)
     return []
 

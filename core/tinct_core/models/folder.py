@@ -15,7 +15,7 @@ from tinct_core.job import HUB_ID
 from tinct_core.models.header import is_single_file
 from tinct_core.models.source import CONFIG_PATTERNS, Prediction, Source
 
-WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(\.(?P<variant>fp16))?(-\d+-of-\d+)?\.safetensors")
+WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(\.(?P<variant>fp16))?(-\d+-of-(?P<shards>\d+))?\.safetensors")
 
 
 class Folder:
@@ -60,6 +60,8 @@ class Folder:
                 )
         variant = None if all(None in variants for variants in found) else "fp16"
         weights = [name for variants in found for name in variants.get(variant) or variants[None]]
+        for name in weights:
+            self._check_shards(name, weights)
         if self.revision is None:
             for name in weights:
                 self._check_whole(name)
@@ -108,6 +110,12 @@ class Folder:
         if self.revision:
             return list(hub.sizes(self.location, self.path))
         return [path.relative_to(self.path).as_posix() for glob in ("*", "*/*") for path in self.path.glob(glob)]
+
+    def _check_shards(self, name: str, weights: Sequence[str]) -> None:
+        match = WEIGHTS.fullmatch(Path(name).name)
+        for number in range(1, int(match["shards"] or 0) + 1) if match else ():
+            if (shard := re.sub(r"-\d+-of-", f"-{number:05d}-of-", name)) not in weights:
+                raise self.refusal(f"lacks {shard}; copy or download the whole folder again")
 
     def _check_whole(self, name: str) -> None:
         try:

@@ -1,6 +1,8 @@
 """The header of a .safetensors file, on disk or on the Hub, and why a file has none."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +23,12 @@ SUFFIXES = (".safetensors", ".gguf", *PICKLES)
 HUB_FILE = re.compile(rf"(?P<repository>{HUB_ID.pattern})/(?P<name>([^./][^/]*/)*[^/]+\.(?i:safetensors))", re.ASCII)
 
 # What checkpoints keep beside a part's weights, often in another number format.
-NOT_WEIGHTS = re.compile(r"(position_ids|logit_scale|attn_mask)$|^(loss|model_ema)\.")
+NOT_WEIGHTS = re.compile(
+    r"(position_ids|logit_scale|attn_mask)$|^(loss|model_ema)\."
+    r"|^(vae|first_stage_model|text_encoders)\."  # The other parts, beside a denoiser with no prefix.
+    r"|^(norm_final|last\.up|last\.down)\.weight$"  # In some files of Z-Image and Krea 2, whose models have none.
+)
+FP8 = {"F8_E4M3", "F8_E5M2"}
 
 IS_PICKLE = "is a pickle, which can run code when it is loaded; download the .safetensors version of the model"
 DAMAGED = "is cut off or damaged; download it again"
@@ -73,10 +80,29 @@ def stored_in(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         return tensors, file.metadata() or {}
 
 
-def weights_under(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    """By their names without the prefix."""
+def stored_under(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """A part's weights, by their names without the prefix."""
     within = {key.removeprefix(prefix): each for key, each in tensors.items() if key.startswith(prefix)}
     return {key: each for key, each in within.items() if not NOT_WEIGHTS.search(key)}
+
+
+def weights_under(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """As `stored_under`, but in the formats in which they are loaded.
+
+    Either 16-bit format holds fp8 exactly. Files in bf16 or fp8 often keep a few tensors in fp32, as SD3's may its
+    table of positions, and those few must not double the size of all the rest.
+    """
+    weights, sizes = stored_under(prefix, tensors), Counter[str]()
+    for key, each in weights.items():
+        if key != "pos_embed":
+            sizes[each.dtype] += math.prod(each.shape)
+    if sizes.keys() - FP8 == {"F16"}:
+        loaded = "F16"
+    elif not FP8.isdisjoint(sizes) or sizes["BF16"] > 0.9 * sizes.total():
+        loaded = "BF16"
+    else:
+        return weights
+    return {key: Stored(each.shape, loaded) for key, each in weights.items()}
 
 
 def read_header(field: str, location: str) -> Header:
@@ -106,15 +132,16 @@ def _from_disk(field: str, location: str, revision: str | None, path: Path) -> H
 
 
 def _from_hub(field: str, repository: str, name: str) -> Header:
-    location = f"{repository}/{name}"
+    # A client of its own, as `snapshot_download` makes: the shared one keeps the endpoint that it was imported with.
+    location, client = f"{repository}/{name}", huggingface_hub.HfApi()
     with hub.refusals(field, repository):
         try:
-            revision = huggingface_hub.resolve_revision(repository).resolved
+            revision = client.resolve_revision(repository).resolved
             if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, name, revision=revision), str):
                 return _from_disk(field, location, revision, Path(cached))
-            if name not in huggingface_hub.list_repo_files(repository, revision=revision):
+            if name not in client.list_repo_files(repository, revision=revision):
                 raise Refusal.of(field, f"{repository} holds no {name}; check the file's name")
-            remote = huggingface_hub.parse_safetensors_file_metadata(repository, name, revision=revision)
+            remote = client.parse_safetensors_file_metadata(repository, name, revision=revision)
         except hub_errors.SafetensorsParsingError:
             cause = "is not a .safetensors file"
         except (hub_errors.RevisionResolutionError, hub_errors.OfflineModeIsEnabled, httpx2.TransportError):

@@ -8,7 +8,7 @@ from tinct_core.errors import Refusal
 from tinct_core.job import Model
 from tinct_core.models import single_file
 from tinct_core.models.folder import Folder
-from tinct_core.models.header import Header, is_single_file, read_header
+from tinct_core.models.header import FP8, Header, is_single_file, read_header, stored_under
 from tinct_core.models.layouts import LAYOUTS, ZERO_TERMINAL_SNR_KEY
 from tinct_core.models.lora import lora_header
 from tinct_core.models.source import Base, Place, Prediction, Source
@@ -33,7 +33,9 @@ def inspect_base(model: Model) -> tuple[Base, list[str]]:
     prediction, zero_terminal_snr = (None, None) if entry.flow else _schedule(model, header, folder, entry)
     denoiser, index = folder.part_config(entry.denoiser), folder.config("model_index.json")
     resolution = entry.resolution or _native_resolution(denoiser)
-    distilled = any(entry.is_distilled(name, index, denoiser) for name in (model.base, folder.location))
+    # Naming one of the catalogue's bases as the parts is how a job overrules a file's misleading name.
+    names = [model.parts] if model.parts and entry.known_base(model.parts) else [model.base, folder.location]
+    distilled = any(entry.is_distilled(name, index, denoiser) for name in names)
     if file and not model.parts and prediction == "epsilon":
         resolution = LAYOUTS[entry.name].epsilon_resolution or resolution
     base = Base(
@@ -48,6 +50,8 @@ def inspect_base(model: Model) -> tuple[Base, list[str]]:
         resolution=resolution,
         text_layers=folder.part_config("text_encoder").get("num_hidden_layers", 12),
     )
+    if header and entry.flow:
+        warnings += _denoiser_warnings(header, base, rest)
     return base, [*warnings, *_warnings(base)]
 
 
@@ -73,7 +77,7 @@ def _vae(model: Model, folder: Folder, entry: FamilyEntry) -> tuple[Source | Non
     if model.vae and is_single_file(model.vae):
         if entry.vae != "AutoencoderKL":
             raise Refusal.of("model.vae", f"a VAE for {entry.title} cannot be read from a single file; give its folder")
-        source = single_file.vae_source(read_header("model.vae", model.vae), folder)
+        source = single_file.vae_source(read_header("model.vae", model.vae), entry, folder)
     elif model.vae:
         own_scaling = config.get("scaling_factor", SCALING_OF_SD_VAE)
         vae_folder = Folder("model.vae", model.vae)
@@ -97,12 +101,21 @@ def _vae(model: Model, folder: Folder, entry: FamilyEntry) -> tuple[Source | Non
 
 
 def _training_adapter(model: Model, entry: FamilyEntry, distilled: bool) -> Source | None:
-    location = model.training_adapter
+    field, location = "model.training_adapter", model.training_adapter
     if location == "auto" and distilled and entry.distilled and entry.distilled.training_adapter:
         location = "/".join(entry.distilled.training_adapter)
     if location in ("auto", "none"):
         return None
-    return lora_header("model.training_adapter", location, entry).source({"adapter": Place(prefix="", naming="lora")})
+    try:
+        return lora_header(field, location, entry).source({"adapter": Place(prefix="", naming="lora")})
+    except Refusal as refusal:
+        if model.training_adapter != "auto":
+            raise
+        raise Refusal.of(
+            field,
+            f"a distilled {entry.title} is trained through an adapter, and the default, {refusal.problems[0].message}. "
+            f'Or set {field} to a copy of it, or to "none" to train without one',
+        ) from None
 
 
 def _schedule(model: Model, header: Header | None, folder: Folder, entry: FamilyEntry) -> tuple[Prediction, bool]:
@@ -124,14 +137,24 @@ def _schedule(model: Model, header: Header | None, folder: Folder, entry: Family
     )
 
 
+def _denoiser_warnings(header: Header, base: Base, parts: Source) -> Iterator[str]:
+    """A flow family's file does not say which of the bases with its shapes it comes from."""
+    label, place = base.source.label, base.source.places[base.entry.denoiser]
+    kind = "distilled, and " if base.distilled else "not distilled, and " if base.entry.distilled else ""
+    yield (
+        f"{label} is taken to be {kind}like {parts.label}, whose other parts are used; if it is not, set model.parts."
+    )
+    if unread := single_file.unread(header, place):
+        yield f"Only the denoiser of {label} is read, and not its {', '.join(unread[:6])}{', ...' * (len(unread) > 6)}."
+    if any(each.dtype in FP8 for each in stored_under(place.prefix, header.tensors).values()):
+        yield f"{label} is rounded to fp8, and is widened to 16 bits as it loads; only model.quantize saves memory."
+
+
 def _warnings(base: Base) -> Iterator[str]:
     if base.parts and (
         lacking := [part for part in LAYOUTS[base.family].slots if base.field_of(part) == "model.parts"]
     ):
         yield f"{base.source.label} holds no {' or '.join(lacking)}; that of {base.parts.label} is used."
-    if base.parts and base.entry.flow:
-        kind = "a distilled model" if base.distilled else "not distilled"
-        yield f"{base.source.label} is taken to be {kind}, with the other parts of {base.parts.label}; see model.parts."
     if base.distilled and not base.training_adapter:
         yield f"{base.source.label} is distilled to few steps, and training wears that away; its parent suits better."
     if base.zero_terminal_snr and base.prediction == "epsilon":

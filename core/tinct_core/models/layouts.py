@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tinct_core.catalog import FAMILIES
-from tinct_core.models.header import Header, weights_under
+from tinct_core.models.header import Header, stored_under
 from tinct_core.models.source import Naming, Place, Prediction
 
 # Empty tensors by which a checkpoint declares how it was trained.
@@ -30,7 +30,7 @@ class Slot(NamedTuple):
     """Those under which files keep the part. Tinct writes the first."""
 
     def find(self, header: Header) -> Place | None:
-        found = (prefix for prefix in self.prefixes if weights_under(prefix, header.tensors))
+        found = (prefix for prefix in self.prefixes if stored_under(prefix, header.tensors))
         return next((Place(prefix=prefix, naming=self.naming) for prefix in found), None)
 
 
@@ -113,6 +113,7 @@ LOOKALIKES = {
 OTHER_KINDS = {
     Sign(r".*(lora[._](down|A)\b|hada_w1|lokr_w1)"): "a LoRA (to continue one, give it as method.start_from)",
     Sign(r"(emb_params|string_to_param|clip_[lg]$)"): "a textual inversion embedding",
+    Sign(IN_ANY_DENOISER + "__index_timestep_zero__"): "a model that edits pictures, such as Qwen-Image-Edit",
     Sign(r"control_model\.|controlnet_|input_hint_block\."): "a ControlNet",
     Sign(IN_ANY_DENOISER + r"(joint|double)_blocks\."): "a model built like SD3 or FLUX, such as FLUX.2 dev or Chroma",
     Sign(IN_UNET): "a model of another family",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from typing import Any
 
+from tinct_core.catalog import HeaderSizes
 from tinct_core.models.header import Stored
 from tinct_core.models.source import Naming
 
@@ -69,11 +70,27 @@ def _text(config: Config, tokens: str, layer_name: str, spare_layers: int) -> Ex
 EXPECTED: dict[Naming, Callable[[Config], Expected]] = {
     "unet": _unet,
     "vae": _vae,
-    "transformer": lambda config: iter(()),
     "clip": lambda config: _text(config, "embeddings.token_embedding.weight", "encoder.layers.{}.mlp.fc1.weight", 0),
     # SD 2's files keep a last layer that nothing reads, and that diffusers' config leaves out.
     "open_clip": lambda config: _text(config, "token_embedding.weight", "transformer.resblocks.{}.mlp.c_fc.weight", 1),
 }
+
+
+def transformer_misfit(sizes: HeaderSizes, config: Config, tensors: Mapping[str, Stored]) -> str | None:
+    """The first difference, in words. A size that the config leaves to its default is left to the engine."""
+    for blocks, setting in sizes.blocks.items():
+        found = len({key.split(".")[1] for key in tensors if key.startswith(f"{blocks}.")})
+        if found != config.get(setting, found):
+            return f"it has {found} {blocks}, and {setting} is {config[setting]}"
+    for key, setting in sizes.inputs.items():
+        if key not in tensors or len(tensors[key].shape) < 2:
+            return f"it lacks {key}"
+        if (found := tensors[key].shape[1]) != config.get(setting, found):
+            return f"{key} takes {found} channels, and {setting} is {config[setting]}"
+    for key, setting in sizes.optional.items():
+        if (key in tensors) != bool(config.get(setting)):
+            return f"it has {key}, and {setting} is off" if key in tensors else f"it lacks {key}, and {setting} is on"
+    return None
 
 
 def misfit(naming: Naming, config: Config, tensors: Mapping[str, Stored]) -> str | None:

@@ -6,12 +6,18 @@ from pathlib import Path
 from tinct_core.catalog import FAMILIES, FamilyEntry
 from tinct_core.models import layouts
 from tinct_core.models.folder import Folder
-from tinct_core.models.header import Header, weights_under
+from tinct_core.models.header import FP8, Header, stored_under
 from tinct_core.models.layouts import LAYOUTS, kind_of
-from tinct_core.models.shapes import misfit
+from tinct_core.models.shapes import misfit, transformer_misfit
 from tinct_core.models.source import Place, Prediction, Source
 
 FLOATS = {"F16", "BF16", "F32", "F64"}
+# The tensors that a quantiser adds, without which the weights beside them are wrong.
+QUANTISERS = {
+    r"\.(absmax|quant_state\..*|SCB)$": "quantised by bitsandbytes (NF4, FP4 or int8)",
+    r"\.(qweight|wscales)$": "packed to 4 bits, as by Nunchaku",
+    r"^scaled_fp8$|[._](scale_weight|weight_scale|comfy_quant)": "quantised with scales (scaled fp8, int8 or NVFP4)",
+}
 STATEMENTS: dict[tuple[str, str], Prediction] = {
     ("modelspec.prediction_type", "v"): "v_prediction",
     ("modelspec.prediction_type", "v_prediction"): "v_prediction",
@@ -41,27 +47,45 @@ def checkpoint_source(header: Header, entry: FamilyEntry, wanted: list[str], fol
     slots = LAYOUTS[entry.name].slots
     places = {part: place for part in wanted if part in slots and (place := slots[part].find(header))}
     for part, place in places.items():
-        _check_part(header, part, place, folder, "set model.parts to a diffusers folder or Hub id of this very model")
+        way_out = "set model.parts to a diffusers folder or Hub id of this very model"
+        _check_part(header, entry, part, place, folder, way_out)
     return header.source(places)
 
 
-def vae_source(header: Header, folder: Folder) -> Source:
+def unread(header: Header, place: Place) -> list[str]:
+    """What a file holds beside this part: other parts by their prefixes, and stray tensors by their names."""
+    read = stored_under(place.prefix, header.tensors).keys()
+    own = {key.partition(".")[0] for key in read}
+    rest = {key.removeprefix(place.prefix) for key in header.tensors} - read
+    return sorted({key if (first := key.partition(".")[0]) in own else first for key in rest})
+
+
+def vae_source(header: Header, entry: FamilyEntry, folder: Folder) -> Source:
     if layouts.ANY_UNET.shown_by(header):
         raise header.refusal("is a whole checkpoint, not a VAE; give it as model.base, or give a VAE's own file")
     place = layouts.VAE_ALONE.find(header)
     if not (place and layouts.ANY_VAE.shown_by(header)):
         kind = kind_of(header, layouts.OTHER_KINDS)
         raise header.refusal(f"is {kind}, not a VAE" if kind else "is not a VAE of the kind that the base has")
-    _check_part(header, "vae", place, folder, "use a VAE of the base's family")
+    _check_part(header, entry, "vae", place, folder, "use a VAE of the base's family")
     return header.source({"vae": place})
 
 
-def _check_part(header: Header, part: str, place: Place, folder: Folder, way_out: str) -> None:
-    tensors = weights_under(place.prefix, header.tensors)
-    if packed := {each.dtype for key, each in tensors.items() if key.endswith("weight")} - FLOATS:
-        raise header.refusal(f"is quantised to {min(packed)}; download the fp16, bf16 or fp32 version")
+def _check_part(header: Header, entry: FamilyEntry, part: str, place: Place, folder: Folder, way_out: str) -> None:
+    tensors, is_transformer = stored_under(place.prefix, header.tensors), place.naming == "transformer"
+    versions = f"download the fp16, bf16 or fp32 version{', or plain fp8 with no scales' if is_transformer else ''}"
+    for pattern, kind in QUANTISERS.items():
+        if any(re.search(pattern, key) for key in tensors):
+            raise header.refusal(f"is {kind}; {versions}")
+    formats = {each.dtype for key, each in tensors.items() if key.endswith("weight")}
+    if packed := formats - FLOATS - (FP8 if is_transformer else set()):
+        raise header.refusal(f"is quantised to {min(packed)}; {versions}")
+    config = folder.part_config(part)
     try:
-        difference = misfit(place.naming, folder.part_config(part), tensors)
+        if is_transformer:
+            difference = transformer_misfit(entry.header_sizes, config, tensors)
+        else:
+            difference = misfit(place.naming, config, tensors)
     except (LookupError, TypeError, ValueError):
         raise folder.refusal(f"has an incomplete {part}/config.json; copy or download it again") from None
     if difference:

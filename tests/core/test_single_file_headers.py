@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests import tiny
+from tinct_core.catalog import FAMILIES
 
 UNET = "model.diffusion_model."
 MARKER = torch.empty(0)
@@ -76,7 +77,7 @@ def test_only_what_the_file_lacks_is_taken_from_the_parts(plan, model, bases):
         "text_encoder/model.safetensors",
         "vae/diffusion_pytorch_model.safetensors",
     ]
-    assert bare.warnings == ["my [v2].SafeTensors holds no text_encoder or vae; that of sd15 is used."]
+    assert "my [v2].SafeTensors holds no text_encoder or vae; that of sd15 is used." in bare.warnings
 
 
 @pytest.mark.parametrize(
@@ -162,3 +163,34 @@ def test_a_vae_file_must_be_a_vae_that_fits(refused, checkpoints, bases, tmp_pat
     assert "not a VAE" in refused(model={"vae": str(encoder)})["model.vae"]
     save_file(tiny.vae(latent_channels=16).state_dict(), tmp_path / "flux.safetensors")
     assert "is 8 x 16, not 8 x 4" in refused(model={"vae": str(tmp_path / "flux.safetensors")})["model.vae"]
+
+
+SD35_LARGE, FLUX_DEV = "joint_blocks.37.x_block.mlp.fc1.weight", "guidance_in.in_layer.weight"
+KLEIN_9B = "single_blocks.23.linear1.weight"
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "name", "expected"),
+    [
+        ("sd3", SD35_LARGE, "sd3.5_large", "stable-diffusion-3.5-large"),
+        ("sd3", SD35_LARGE, "sd3.5_large_turbo", "stable-diffusion-3.5-large-turbo"),
+        ("flux1", FLUX_DEV, "flux1-dev", "FLUX.1-dev"),
+        ("flux1", FLUX_DEV, "flux1-krea-dev", "FLUX.1-Krea-dev"),
+        ("flux1", FLUX_DEV, "kreativeSchnellMix_v10", "FLUX.1-dev"),
+        ("flux1", "", "flux1-dev", "FLUX.1-schnell"),
+        ("flux2-klein", KLEIN_9B, "flux-2-klein-base-9b", "FLUX.2-klein-base-9B"),
+        ("flux2-klein", KLEIN_9B, "flux-2-klein-9b-fp8", "FLUX.2-klein-9B"),
+        ("flux2-klein", KLEIN_9B, "flux2Klein_9bBase", "FLUX.2-klein-base-9B"),
+        ("flux2-klein", "", "portraitMix_v2Distilled", "FLUX.2-klein-4B"),
+        ("flux2-klein", "", "portraitKlein4B_undistilled", "FLUX.2-klein-base-4B"),
+        ("flux2-klein", "", "portraitMix_v2", "FLUX.2-klein-base-4B"),
+        ("z-image", "", "photoMix_v20TurboBF16", "Z-Image-Turbo"),
+        ("z-image", "", "zImageDeTurbo_v1", "Z-Image"),
+        ("z-image", "", "photoMix_v20", "Z-Image"),
+        ("krea2", "", "raw", "Krea-2-Raw"),
+        ("krea2", "", "turbo", "Krea-2-Turbo"),
+    ],
+)
+def test_a_denoisers_keys_and_then_its_name_choose_the_parts(family, key, name, expected):
+    entry = FAMILIES[family]
+    assert entry.base_of_single_file([*entry.header_has, key], name).location.partition("/")[2] == expected

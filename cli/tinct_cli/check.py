@@ -8,7 +8,7 @@ from tinct_core.data.buckets import apply_crop
 from tinct_core.data.review import summary
 from tinct_core.errors import Refusal
 from tinct_core.jobfile import job_toml, load_job
-from tinct_core.plan import Check, Plan, make_plan
+from tinct_core.plan import Check, CheckedImage, Plan, make_plan
 from tinct_core.settings import Settings
 
 LINES_SHOWN = 20
@@ -51,7 +51,7 @@ def _summary(plan: Plan, check: Check) -> str:
         f"{check.steps} steps of {plan.job.train.batch_size} pictures.",
         f"Strategy: {check.strategy}, on {check.world_size} device(s).",
         f"{len(check.images)} pictures: " + ", ".join(f"{count} at {size}" for size, count in buckets.most_common()),
-        *_some([f"{image.file}{_times(image.repeats)}: {image.caption}" for image in check.images]),
+        *_some([f"{image.file}{_marks(image)}: {image.caption}" for image in check.images]),
     ]
     if check.held_out:
         lines += [f"{len(check.held_out)} held out:", *_some([image.file for image in check.held_out])]
@@ -70,8 +70,9 @@ def _summary(plan: Plan, check: Check) -> str:
     return "\n".join([*lines, "", "With its defaults, the job is:", "", job_toml(plan.job)])
 
 
-def _times(repeats: int) -> str:
-    return f" (x{repeats})" if repeats > 1 else ""
+def _marks(image: CheckedImage) -> str:
+    marks = ", ".join(filter(None, [f"x{image.repeats}" * (image.repeats > 1), "masked" * image.masked]))
+    return f" ({marks})" if marks else ""
 
 
 def _some(lines: list[str]) -> list[str]:

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from typing import IO
 
 from tinct_core.data import kohya
-from tinct_core.data.captions import Captions, read_captions
+from tinct_core.data.captions import NOT_UNICODE, Captions, read_captions
 from tinct_core.data.listing import MASK_LABEL, TABLES, Listing
-from tinct_core.data.review import NOT_UNICODE
 from tinct_core.errors import Refusal, refuse_if_any
 from tinct_core.job import Data
 
-PACKED = dict.fromkeys(["image_column", "caption_column", "mask_path"])
+PACKED = dict.fromkeys(["image_column", "caption_column", "caption_extension", "mask_path"]) | {"subfolders": True}
 """The options that packing has applied, and that the job must lose."""
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tinct_core.data import kohya
 from tinct_core.data.archive import unpack
 from tinct_core.data.listing import Listing, list_folder
 from tinct_core.datasets import Datasets
@@ -37,11 +38,17 @@ class Access:
             if source.mask != "files":
                 raise Refusal.of(f"{table}.mask_path", f"is not read where mask is {source.mask!r}; remove one")
             listing.take_masks_from(self._list(f"{table}.mask_path", Data(path=source.mask_path)))
+        if not source.subfolders:
+            listing.leave_out((path for path in listing.pictures if path.parent != listing.root), "in a subfolder")
+        if source.repeats == "auto":
+            concepts = {path: kohya.concept_of(path, listing.root) for path in listing.pictures}
+            off = (path for path, concept in concepts.items() if concept and not concept.repeats)
+            listing.leave_out(off, "in a folder whose name gives 0 repeats; to use it, set repeats")
         return listing
 
     def _list(self, field: str, source: Data, class_pictures: bool = False) -> Listing:
         location, path = source.path, Path(source.path)
-        listed = partial(list_folder, field, class_pictures=class_pictures)
+        listed = partial(list_folder, field, class_pictures=class_pictures, caption_suffix=source.caption_extension)
         if location.startswith(DATASET_PREFIX):
             try:
                 return listed(Datasets(self.settings).files(location.removeprefix(DATASET_PREFIX)))
@@ -61,12 +68,13 @@ class Access:
             raise Refusal.of(field, f"{location} is not a folder, a .zip or a .parquet file; check the path")
         listing = listed(path)
         tables = sorted(file for file in listing.skipped if file.suffix == ".parquet" and not file.name.startswith("."))
-        if tables and not listing.pictures:
+        if tables and _size(tables) > _size(listing.pictures):  # A clone of a data set may also hold a banner.
             from tinct_core.data.hub_sets import is_of_another_split
 
             train = [file for file in tables if not is_of_another_split(listing.name(file))] or tables
             self._check(field, train)
             others = {file: "of another split than train" for file in tables if file not in train}
+            others |= dict.fromkeys(listing.pictures, "beside parquet files, which are read instead")
             listing = listed(self._from_parquet(field, source, train))
             listing.skipped |= others
         else:
@@ -114,6 +122,10 @@ class Access:
                 with atomic_folder(folder, scratch=folder.parent) as partial:
                     make(partial)
         return folder
+
+
+def _size(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def _hashes(field: str, files: Sequence[Path]) -> list[str]:

@@ -56,10 +56,10 @@ class Datasets:
             else:
                 for file, content in uploads:
                     store_file("files", file, content, files)
-            listing = list_folder("files", files)
+            listing = _listing(files)
             if not listing.pictures:
                 raise Refusal.of("files", "no pictures were sent; add JPEG, PNG, WebP or HEIC files")
-            _captions(listing)
+            refuse_if_any(read_captions("files", listing).problems)
             dataset = Dataset(id=id, name=name or id, created=datetime.now(UTC), pictures=len(listing.pictures))
             write_text(folder / "dataset.json", dataset.model_dump_json())
         return dataset
@@ -74,12 +74,18 @@ class Datasets:
         return self.root / id / "files"
 
     def read(self, id: str) -> DatasetContents:
-        listing = list_folder("files", self.files(id))
-        skipped = [Skipped(file=listing.name(path), reason=reason) for path, reason in listing.skipped.items()]
-        return DatasetContents(**dict(self._summary(id)), images=_captions(listing), skipped=skipped)
+        listing = _listing(self.files(id))
+        captions = read_captions("files", listing)
+        images = [
+            Captioned(file=listing.name(path), caption=captions.by_picture.get(path) or None)
+            for path in listing.pictures
+        ]
+        unused = sorted((listing.skipped | captions.unused).items())
+        skipped = [Skipped(file=listing.name(path), reason=reason) for path, reason in unused]
+        return DatasetContents(**dict(self._summary(id)), images=images, skipped=skipped)
 
     def set_captions(self, id: str, captions: Mapping[str, str]) -> None:
-        listing = list_folder("files", self.files(id))
+        listing = _listing(self.files(id))
         paths = {listing.name(path): path for path in listing.pictures}
         refuse_if_any(Problem(file, "is not a picture of this data set") for file in captions if file not in paths)
         for file, caption in captions.items():
@@ -94,9 +100,7 @@ class Datasets:
         return Dataset.model_validate_json((self.root / id / "dataset.json").read_bytes())
 
 
-def _captions(listing: Listing) -> list[Captioned]:
-    captions = read_captions("files", listing)
-    refuse_if_any(captions.problems)
-    return [
-        Captioned(file=listing.name(path), caption=captions.by_picture.get(path) or None) for path in listing.pictures
-    ]
+def _listing(files: Path) -> Listing:
+    """An upload may hold nothing but kohya's regularisation folder."""
+    listing = list_folder("files", files)
+    return listing if listing.pictures else list_folder("files", files, class_pictures=True)

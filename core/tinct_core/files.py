@@ -16,15 +16,10 @@ def encoding_of(data: bytes) -> str:
     return chardet.detect(data, max_bytes=len(data) + 1)["encoding"] or "utf-8"
 
 
-def read_encoded(path: Path) -> tuple[str, str]:
-    """A user's text file, in whichever encoding their editor saved it, and that encoding's name."""
-    data = path.read_bytes()
-    encoding = encoding_of(data)
-    return data.decode(encoding), encoding
-
-
 def read_text(path: Path) -> str:
-    return read_encoded(path)[0]
+    """A user's text file, in whichever encoding their editor saved it."""
+    data = path.read_bytes()
+    return data.decode(encoding_of(data))
 
 
 def sha256(path: Path) -> str:

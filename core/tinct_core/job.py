@@ -97,6 +97,8 @@ class Model(Section):
 class Data(Section):
     path: Location
     """A folder of pictures, a .zip, a .parquet file, a Hub data set, or `dataset:ID` for an upload."""
+    subfolders: bool = True
+    """Read the folder's subfolders too."""
     subset: Name | None = None
     """Which configuration of a Hub data set is read. Default: its own default. The split is `train`."""
     image_column: Name | None = None
@@ -105,6 +107,8 @@ class Data(Section):
     """The column of captions there, or in metadata.jsonl or metadata.csv. Default: `text`, `caption` or `prompt`."""
     prompt: Prompt | None = None
     """The caption of pictures that have none of their own, such as `a photo of sks dog`."""
+    caption_extension: Annotated[str, Field(pattern=r"^\.\w{1,20}$")] | None = None
+    """The suffix of the caption files, such as `.tags`. Default: `.txt`, or else `.caption`."""
     own_captions: bool = True
     """Read the pictures' own captions. If false, every picture gets `prompt`."""
     trigger: Prompt | None = None

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from tinct_core.access import Access
 from tinct_core.data.holdout import hold_out
-from tinct_core.data.review import Finding, review, summary
-from tinct_core.data.scan import Picture, Scanned, Scanner, Skipped
+from tinct_core.data.review import review, summary
+from tinct_core.data.scan import Finding, Picture, Scanned, Scanner, Skipped
 from tinct_core.data.tokens import TokenLimit
 from tinct_core.errors import Refusal
 from tinct_core.job import MODEL_PLACES, Data, Job, sides
@@ -24,6 +24,7 @@ class CheckedImage(BaseModel):
     repeats: int
     width: int
     height: int
+    masked: bool
     preview: str | None = None
     mask_preview: str | None = None
 
@@ -57,7 +58,13 @@ class Plan:
     def check(self) -> Check:
         def images(pictures: list[Picture]) -> list[CheckedImage]:
             return [
-                CheckedImage(file=each.file, caption=each.caption, repeats=each.repeats, **each.bucket._asdict())
+                CheckedImage(
+                    file=each.file,
+                    caption=each.caption,
+                    repeats=each.repeats,
+                    **each.bucket._asdict(),
+                    masked=bool(each.mask),
+                )
                 for each in pictures
             ]
 

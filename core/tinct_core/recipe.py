@@ -111,8 +111,8 @@ def warnings_about(job: Job, manifest: Manifest) -> Iterator[str]:
         yield f"The run ends after {views} of the {manifest.epoch_size} views that make one epoch."
     if left := [each for each in manifest.skipped if each.is_a_users_picture]:
         yield f"{len(left)} picture(s) are not trained on, such as {left[0].file}: {left[0].reason}."
-    if manifest.start and job.method.rank not in manifest.start.ranks:
-        yield f"{manifest.start.name} keeps its rank of {manifest.start.ranks[0]}; method.rank is for layers it lacks."
+    if (start := manifest.start) and (job.method.rank, job.method.alpha) != (start.ranks[0],) * 2:
+        yield f"{start.name} keeps its own ranks and alphas; method.rank and method.alpha are for layers that it lacks."
     if job.train.warmup_steps > steps:
         yield f"The run ends after {steps} of its {job.train.warmup_steps} warm-up steps."
     if job.examples_per_step < ranks:

@@ -47,7 +47,14 @@ def test_check_describes_the_job_and_writes_previews(bases, photos, tmp_path):
     assert (check["family"], check["steps"], check["skipped"][0]["file"]) == ("sdxl", 3, "Thumbs.db")
     image = check["images"][4]
     assert Image.open(image.pop("preview")).size == (32, 128)
-    assert image == {"file": "4.png", "caption": "sks toy, view 4", "repeats": 1, "width": 32, "height": 128}
+    assert image == {
+        "file": "4.png",
+        "caption": "sks toy, view 4",
+        "repeats": 1,
+        "width": 32,
+        "height": 128,
+        "masked": False,
+    }
     assert "would be trained on" in tinct("check", job, "--preview", photos / "seen").stderr
     assert "5 pictures: 3 at 64x64, 2 at 32x128" in tinct("check", job, check=True).stdout
 

@@ -52,14 +52,17 @@ def test_a_letter_far_into_a_long_table_is_read_as_unicode(captions, bare):
     [
         ("metadata.csv", "file_name,text\n0.png,a toy, red\n", "more cells than columns in line 2"),
         ("metadata.csv", 'file_name,text\n0.png,"a toy\n1.png,red\n', "not valid CSV near line 3"),
-        ("metadata.csv", "image,text\n0.png,a\n", "no file_name column"),
+        ("metadata.csv", 'file_name,"text\n', "not valid CSV near line 1"),
+        ("metadata.csv", "file_name,text" + ",x" * 600_000, "line of more than"),
         ("metadata.csv", "file_name,text,text\n0.png,a,b\n", "two columns named 'text'"),
         ("metadata.csv", "file_name,text\n0.png,a\n0.png,b\n", "gives 0.png a second caption in line 3"),
         ("metadata.csv", "file_name,text\nimages/0.png,a\n", "names none of the pictures"),
         ("metadata.jsonl", '{"file_name": "0.png", "text": "a"}\n{"file_name": ', "not JSON in line 2"),
-        ("metadata.jsonl", '{"text": "a"}', "no file_name in line 1"),
+        ("metadata.jsonl", '{"file_name": "0.png", "text": "a"}\n{"text": "a"}', "no file_name in line 2"),
+        ("metadata.jsonl", '{"file_name": "\\ud800.png", "text": "a"}', "names none of the pictures"),
         ("metadata.jsonl", jsonl([{"file_name": "0.png", "text": "a" * 10_001}]), "line 1 that is longer than 10,000"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_an_ambiguous_table_is_refused_with_its_line(refused, bare, name, text, cause):
     (bare / name).write_text(text)
@@ -82,7 +85,7 @@ def test_a_caption_file_outranks_a_row_and_a_row_the_prompt(plan, captions, tmp_
     [skipped] = plan(data=[{"path": str(folder.parent), "prompt": "prompt"}]).manifest.skipped
     assert (skipped.file, "line 4" in skipped.reason) == ("train/gone.png", True)
     findings = plan(data=[{"path": str(folder), "prompt": "prompt"}]).findings
-    assert [(each.file, each.kind) for each in findings] == [("2.png", "no caption")]
+    assert [(each.file, each.kind) for each in findings] == [("0.png", "two captions"), ("2.png", "no caption")]
     assert set(captions(folder, prompt="prompt", own_captions=False).values()) == {"prompt"}
 
 
@@ -143,3 +146,25 @@ def test_a_caption_that_the_encoder_cuts_is_named_with_the_stock_tokenizers_coun
 
     assert cut() == [f"2.png has a caption of {count} tokens, and CLIP reads the first 225"]
     assert cut(caption_tokens=300) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("0.txt.txt", "Windows hid the suffix"),
+        ("metadata.csv", "file_name,description\n0.png,a\n"),
+        ("metadata.csv", "image,iso\n0.png,100\n"),
+        ("metadata.jsonl", '{"file_name": "0.png", "text": NaN}'),
+    ],
+)
+def test_captions_that_are_all_ignored_are_warned_of(plan, bare, name, text):
+    assert plan(data=[{"path": str(bare), "prompt": "sks"}]).warnings == []
+    (bare / name).write_text(text)
+    [warning] = plan(data=[{"path": str(bare), "prompt": "sks"}]).warnings
+    assert warning.startswith("0.png has no caption of its own, and gets 'sks'")
+
+
+def test_a_table_that_no_picture_needs_stops_nothing(plan, photos):
+    (photos / "metadata.csv").write_text("file_name,text\n0.png,too, many\n")
+    [skipped] = plan().manifest.skipped
+    assert (skipped.file, "more cells" in skipped.reason) == ("metadata.csv", True)

@@ -43,7 +43,10 @@ def test_each_row_keeps_its_own_picture_and_caption(plan, tmp_path):
 def test_columns_are_chosen_by_name_where_there_is_a_choice(captions, refused, tmp_path):
     path = table(tmp_path / "a.parquet", before=[png(0)], after=[png(1)], en=[["first", "second"]], de=["erste"])
     assert "set image_column to one of" in refused(data=[{"path": str(path)}])["data[0].path"]
-    assert "no caption" in refused(data=[{"path": str(path), "image_column": "after"}])["data[0].prompt"]
+    assert (
+        "one of ['before', 'en', 'de']"
+        in refused(data=[{"path": str(path), "image_column": "after"}])["data[0].prompt"]
+    )
     assert captions(path, image_column="after", caption_column="en") == {"row-000000.png": "first"}
     assert captions(path, image_column="after", caption_column="de") == {"row-000000.png": "erste"}
 
@@ -86,6 +89,7 @@ def test_only_the_train_split_is_read_from_the_hub_or_from_a_clone(captions, hub
     for seed, name in enumerate(["train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001"]):
         write_parquet(repository / "data" / f"{name}.parquet", [name], seed=seed)
     expected = ["train-00000-of-00002", "train-00001-of-00002"]
+    picture(8, 8).save(repository / "banner.png")
     assert list(captions("owner/set").values()) == list(captions(repository).values()) == expected
     assert sorted(hub.downloads) == [f"data/{name}.parquet" for name in expected]
 

@@ -18,7 +18,9 @@ from tinct_core.data.buckets import Size, nearest_bucket
 from tinct_core.data.scan import Picture
 from tinct_core.datasets import Datasets
 from tinct_core.errors import Refusal
+from tinct_core.importers.convert import import_job
 from tinct_core.job import Data
+from tinct_core.jobfile import job_fields
 
 ONE = [(64, 64)]
 
@@ -68,10 +70,50 @@ def test_class_pictures_cannot_be_drawn_without_a_prompt(refused, project):
     assert "has 0" in refused(prior={"weight": 0.5})["prior.prompt"]
 
 
-@pytest.mark.parametrize("name", ["2024_holiday", "01_raw", "100_FUJI", "100_0512", "7"])
-def test_other_numbered_folders_are_just_folders(plan, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "repeats", "remark"),
+    [
+        ("100_OHWX", 100, "is read as 100 repeats"),
+        ("2024_holiday", 1, "is not read as 2024 repeats"),
+        ("05_raw", 1, "is not read as 5 repeats"),
+        ("100_FUJI", 1, "is not read as 100 repeats"),
+    ],
+)
+def test_check_says_how_it_reads_a_folders_number(plan, tmp_path, name, repeats, remark):
     write_photos(tmp_path / "all" / name, ONE)
-    assert seen(plan(data=[{"path": str(tmp_path / "all")}])) == [("sks toy, view 0", 1)]
+    write_photos(tmp_path / "all" / "0_switched off", ONE, seed=9)
+    found = plan(data=[{"path": str(tmp_path / "all")}])
+    assert seen(found) == [("sks toy, view 0", repeats)]
+    assert [each.message.partition(";")[0] for each in found.findings] == [remark]
+    assert "gives 0 repeats" in found.warnings[-1] + found.warnings[-2]
+
+
+def test_an_import_trains_on_just_what_sd_scripts_reads(plan, tmp_path):
+    for seed, name in enumerate(["100_OHWX", "100_OHWX/bad", "05_sks dog", "0_old", "unused"]):
+        write_photos(tmp_path / "img" / name, ONE, seed=seed)
+    (tmp_path / "img/05_sks dog/0.caption").write_text("the chosen one")
+    half_mask().save(tmp_path / "img/100_OHWX/0-masklabel.png")
+    options = "--max_train_epochs=10 --save_every_n_epochs=1 --caption_extension=.caption --resolution 64"
+    command = f"python train_network.py --train_data_dir={tmp_path}/img {options}"
+    fields = job_fields(import_job({"command": command}, (tmp_path,)).job)
+    found = plan(data=fields["data"], method=fields["method"], train={**fields["train"], "steps": None})
+    assert seen(found) == [("the chosen one", 5), ("OHWX", 100)]
+    assert (found.check().steps, found.job.train.checkpoint_every) == (1050, 105)
+    assert found.job.train.keep_checkpoints >= 10
+    assert not any(each.mask for each in found.manifest.pictures)
+
+
+@pytest.mark.parametrize("masks", ["mask/10_sks", "masks/img/10_sks", "img/masks/10_sks", "img/10_sks/masks"])
+def test_no_file_of_a_mask_folder_is_trained_on(plan, refused, tmp_path, masks):
+    write_photos(tmp_path / "set/img/10_sks", ONE)
+    (tmp_path / "set" / masks).mkdir(parents=True)
+    for name in ("0.png", "deleted.png"):
+        half_mask().save(tmp_path / "set" / masks / name)
+    check = plan(data=[{"path": str(tmp_path / "set")}]).check()
+    assert [(each.file, each.masked) for each in check.images] == [("img/10_sks/0.png", True)]
+    assert [each.reason for each in check.skipped] == ["not the mask of any picture"]
+    picture().save(tmp_path / "set" / masks / "0.png")
+    assert "is in colour" in refused(data=[{"path": str(tmp_path / "set")}])["data[0].path"]
 
 
 def test_each_picture_is_trained_at_each_resolution(plan, tmp_path):
@@ -203,3 +245,26 @@ def test_what_submit_uploads_means_the_same_on_the_server(plan, project, tmp_pat
     assert there.manifest.contents() == here.manifest.contents()
     assert (seen(there), bool(there.manifest.pictures[1].mask)) == ([("from a row", 10), ("its own", 10)], True)
     assert notes == ["Skipped 0_0064x0064_sd.npz: a cache of kohya's"]
+
+
+def test_a_projects_class_pictures_can_be_uploaded_and_are_scanned_once(plan, project, settings, monkeypatch):
+    archive, source = io.BytesIO(), Data(path=str(project))
+    found = Access(settings, submitted=False).list_source("prior", source, class_pictures=True)
+    list(pack("prior", source, found, archive))
+    uploaded = Datasets(settings).create([("data.zip", archive)])
+    assert len(plan(prior={"path": f"dataset:{uploaded.id}"}).manifest.class_pictures) == 3
+
+    monkeypatch.setattr(facts, "SETTLED_SECONDS", 0)
+    job = {"data": [{"path": str(project)}], "prior": {"path": str(project)}}
+    first = plan(**job).manifest
+    monkeypatch.setattr(facts, "glance", None)
+    assert plan(**job).manifest == first
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_damaged_zip_is_refused(refused, tmp_path, method):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", method) as zipped:
+        zipped.writestr("a.bmp", picture().tobytes())
+    content = (tmp_path / "a.zip").read_bytes()
+    (tmp_path / "a.zip").write_bytes(content[:50] + b"\xff" * 100 + content[150:])
+    assert "cannot be unpacked" in refused(data=[{"path": str(tmp_path / "a.zip")}])["data[0].path"]

@@ -1,16 +1,21 @@
 """The captions that come with a folder's pictures: in files beside them, or in metadata.jsonl and metadata.csv."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import TextIO
 
 from tinct_core.data.listing import Finder, Listing
-from tinct_core.data.tables import MAX_TABLE_BYTES, BadText, as_caption, caption_column, rows_of
+from tinct_core.data.tables import MAX_TABLE_BYTES, BadText, NoCaptions, as_caption, rows_of
 from tinct_core.errors import Problem
-from tinct_core.files import read_encoded
+from tinct_core.files import encoding_of
 from tinct_core.job import MAX_CAPTION_LENGTH
 
 UNICODE = ("ascii", "utf")
+NOT_UNICODE = "is not Unicode and was read as {}; if it reads wrongly, save it as UTF-8"
+NOT_TEXT = "is not text; save it as UTF-8"
 
 
 @dataclass
@@ -21,61 +26,66 @@ class Captions:
     """Files that were not Unicode, with the encoding that they were read in."""
     unused: dict[Path, str] = field(default_factory=dict)
     """Tables, and the files that their rows name, which give no caption; with the reason."""
+    overridden: list[Path] = field(default_factory=list)
+    """Pictures whose caption file says otherwise than their row."""
     problems: list[Problem] = field(default_factory=list)
 
-    def _text(self, path: Path, limit: int, too_long: str) -> str:
+    @contextmanager
+    def _opened(self, path: Path, limit: int, too_long: str) -> Iterator[TextIO]:
         try:
             if path.stat().st_size > limit:
                 raise BadText(too_long)
-            text, encoding = read_encoded(path)
+            encoding = encoding_of(path.read_bytes())
+            with path.open(encoding=encoding) as file:
+                yield file
         except OSError as error:
             raise BadText(f"cannot be read: {error.strerror}") from None
         except UnicodeError:
-            raise BadText("is not text; save it as UTF-8") from None
-        if "\0" in text:
-            raise BadText("is not text; save it as UTF-8")
+            raise BadText(NOT_TEXT) from None
         if not encoding.lower().startswith(UNICODE):
             self.guessed[path] = encoding
-        return text
 
     def add_file(self, path: Path, picture: Path) -> None:
         too_long = f"is longer than {MAX_CAPTION_LENGTH:,} characters; shorten it"
-        self.by_picture[picture] = as_caption(self._text(path, 4 * MAX_CAPTION_LENGTH + 4, too_long))
+        with self._opened(path, 4 * MAX_CAPTION_LENGTH + 4, too_long) as file:
+            caption = as_caption(file.read())
+        if "\0" in caption:
+            raise BadText(NOT_TEXT)
+        if self.by_picture.get(picture, "") not in ("", caption):
+            self.overridden.append(picture)
+        self.by_picture[picture] = caption
 
     def add_table(self, path: Path, pictures: Finder, column: str | None) -> None:
-        rows = rows_of(path, self._text(path, MAX_TABLE_BYTES, f"is larger than {MAX_TABLE_BYTES >> 20} MiB; split it"))
-        columns = list(dict.fromkeys(key for _, row in rows for key in row if key != "file_name"))
-        if not (chosen := caption_column(columns, column)):
-            self.unused[path] = f"has no text, caption or prompt column; caption_column can name one of {columns}"
-            return
-        matched = False
-        for line, row in rows:
-            named = path.parent / PurePosixPath(row["file_name"].strip().replace("\\", "/"))
-            if not (picture := pictures.first([named])):
-                self.unused[named] = f"named in line {line} of {path.name}, but not among the pictures"
-                continue
-            try:
-                caption, matched = as_caption(row.get(chosen)), True
-            except BadText as error:
-                raise BadText(f"has a caption in line {line} that {error}") from None
-            if self.by_picture.setdefault(picture, caption) != caption:
-                raise BadText(f"gives {picture.name} a second caption in line {line}; keep one")
-        if rows and not matched:
+        strays, matched = {}, False
+        with self._opened(path, MAX_TABLE_BYTES, f"is larger than {MAX_TABLE_BYTES >> 20} MiB; split it") as file:
+            for line, name, caption in rows_of(path, file, column):
+                if not (picture := pictures.first([path.parent / name])):
+                    strays[path.parent / name] = f"named in line {line} of {path.name}, but not among the pictures"
+                elif self.by_picture.setdefault(picture, caption) != caption:
+                    raise BadText(f"gives {picture.name} a second caption in line {line}; keep one")
+                matched = matched or bool(picture)
+        if strays and not matched:
             raise BadText(f"names none of the pictures; file_name must be a path from {path.name}'s own folder")
+        self.unused |= strays
 
 
 def read_captions(field: str, listing: Listing, column: str | None = None) -> Captions:
     """A caption file outranks a table's row. `field` is what problems are filed under."""
     captions, pictures = Captions(), Finder([*listing.pictures, *listing.skipped])
-    files = [(path, picture) for picture, path in listing.pictures.items() if path]
-    for path, picture in [*((table, None) for table in listing.tables), *files]:
+    needs_tables = column or not all(listing.pictures.values())
+    for table in listing.tables:
         try:
-            if picture:
-                captions.add_file(path, picture)
-            else:
-                captions.add_table(path, pictures, column)
+            captions.add_table(table, pictures, column)
         except BadText as error:
-            captions.problems.append(Problem(field, f"{listing.name(path)} {error}"))
+            if needs_tables and not isinstance(error, NoCaptions):
+                captions.problems.append(Problem(field, f"{listing.name(table)} {error}"))
+            captions.unused[table] = str(error)
+    for picture, path in listing.pictures.items():
+        try:
+            if path:
+                captions.add_file(path, picture)
+        except BadText as error:
+            captions.problems.append(Problem(field, f"{listing.name(path or picture)} {error}"))
     return captions
 
 

@@ -31,13 +31,15 @@ class Facts(BaseModel):
     is_black: bool
     """Black or transparent all over, so that as a mask it hides everything."""
     is_clear: bool
+    is_grey: bool
 
 
 _REMEMBERED = TypeAdapter(dict[str, Facts])
 
 
-def read_facts(files: Sequence[Path], root: Path, cache: Path) -> dict[Path, Facts | BadPicture]:
-    record = cache / "scans" / f"{hashlib.sha256(os.fsencode(root)).hexdigest()}-{VERSION}.json"
+def read_facts(files: Sequence[Path], source: object, cache: Path) -> dict[Path, Facts | BadPicture]:
+    """`source` names this set of files among those that are remembered."""
+    record = cache / "scans" / f"{hashlib.sha256(ascii(source).encode()).hexdigest()}-{VERSION}.json"
     known: dict[str, Facts] = {}
     with suppress(OSError, ValueError):
         known = _REMEMBERED.validate_json(record.read_bytes())
@@ -81,6 +83,7 @@ def _read(path: Path) -> Facts | BadPicture:
         has_alpha=bool(least < 255),
         is_black=on_black.getbbox() is None,
         is_clear=bool(most == 0),
+        is_grey=bool(np.ptp(np.asarray(on_black), axis=2).mean() < 4),
     )
 
 

@@ -2,7 +2,8 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,7 +19,8 @@ MASK_LABEL = "-masklabel"
 MASK_FOLDERS = ("mask", "masks")
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 HIDDEN = "hidden, or made by the system"
-UNUSED = dict.fromkeys(CAPTION_SUFFIXES, "not the caption of any picture") | {".npz": "a cache of kohya's"}
+ORPHAN = "not the caption of any picture"
+UNUSED = dict.fromkeys(CAPTION_SUFFIXES, ORPHAN) | {".npz": "a cache of kohya's"}
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Listing:
     def leave_out(self, pictures: Iterable[Path], reason: str) -> None:
         for picture in list(pictures):
             files = (picture, self.pictures.pop(picture), self.masks.pop(picture, None))
-            self.skipped |= dict.fromkeys(filter(None, files), reason)
+            self.skipped.update(dict.fromkeys(filter(None, files), reason))
 
     def take_masks_from(self, folder: "Listing") -> None:
         """By their paths within the two folders, or else by their names alone, as kohya has them."""
@@ -51,15 +53,17 @@ class Listing:
         files = [*folder.pictures, *folder.masks.values()]
         self.pictures = {path: caption for path, caption in self.pictures.items() if path not in folder.pictures}
         by_stem, self.masks = {fold(path.with_suffix("")): path for path in files}, {}
+        namesakes = Counter(fold(Path(picture.stem)) for picture in self.pictures)
         for picture in self.pictures:
             stem = picture.relative_to(self.root).with_suffix("")
-            found = (by_stem.get(fold(folder.root / name)) for name in (stem, stem.name))
+            names = [stem, Path(stem.name)] if namesakes[fold(Path(stem.name))] == 1 else [stem]
+            found = (by_stem.get(fold(folder.root / name)) for name in names)
             if mask := next(filter(None, found), None):
                 self.masks[picture] = mask
                 self.skipped.pop(mask, None)
 
 
-def list_folder(field: str, root: Path, *, class_pictures: bool = False) -> Listing:
+def list_folder(field: str, root: Path, *, class_pictures: bool = False, caption_suffix: str | None = None) -> Listing:
     """Of a kohya project, this takes either the regularisation pictures or the others."""
     listing, found = Listing(root), []
     try:
@@ -74,9 +78,11 @@ def list_folder(field: str, root: Path, *, class_pictures: bool = False) -> List
         raise Refusal.of(field, f"{error.filename} cannot be read: {error.strerror}") from None
 
     images = [path for path in found if path.suffix.lower() in SUFFIXES]
-    listing.masks = _masks(images)
-    masks = {*listing.masks.values(), *(path for path in images if path.stem.lower().endswith(MASK_LABEL))}
-    listing.pictures = _caption_files([path for path in images if path not in masks], found)
+    listing.masks = _masks(images, root)
+    in_use = {_mask_folder(mask, root) for mask in listing.masks.values()} - {None}
+    masks = {path for path in images if is_labelled_mask(path) or _mask_folder(path, root) in in_use}
+    suffixes = [caption_suffix.lower()] if caption_suffix else CAPTION_SUFFIXES
+    listing.pictures = _caption_files([path for path in images if path not in masks], found, suffixes)
     listing.tables = [path for path in found if path.name.lower() in TABLES]
     for path in set(found).difference(listing.used_files):
         reason = UNUSED.get(path.suffix.lower(), "not a picture, a caption, metadata.jsonl or metadata.csv")
@@ -107,20 +113,36 @@ class Finder:
         return next(filter(None, matches), None)
 
 
-def _caption_files(pictures: list[Path], files: list[Path]) -> dict[Path, Path | None]:
-    texts = Finder(path for path in files if path.suffix.lower() in CAPTION_SUFFIXES)
+def _caption_files(pictures: list[Path], files: list[Path], suffixes: Sequence[str]) -> dict[Path, Path | None]:
+    texts = Finder(path for path in files if path.suffix.lower() in suffixes)
     return {
-        path: texts.first(path.with_name(name + end) for end in CAPTION_SUFFIXES for name in (path.name, path.stem))
+        path: texts.first(path.with_name(name + end) for end in suffixes for name in (path.name, path.stem))
         for path in pictures
     }
 
 
-def _masks(images: list[Path]) -> dict[Path, Path]:
-    """`a-masklabel.png`, as OneTrainer writes it, or `masks/a.png`."""
-    by_stem, masks = {fold(path.with_suffix("")): path for path in images}, {}
-    for path in images:
-        stems = [path.name + MASK_LABEL, path.stem + MASK_LABEL, *(f"{name}/{path.stem}" for name in MASK_FOLDERS)]
-        if mask := next(filter(None, (by_stem.get(fold(path.parent / stem)) for stem in stems)), None):
+def is_labelled_mask(path: Path) -> bool:
+    return path.stem.lower().endswith(MASK_LABEL)
+
+
+def _mask_folder(path: Path, root: Path) -> Path | None:
+    within = path.relative_to(root).parents
+    return next((folder for folder in within if folder.name.lower() in MASK_FOLDERS), None)
+
+
+def _masks(images: list[Path], root: Path) -> dict[Path, Path]:
+    """For `img/10_dog/a.jpg`: `a-masklabel.png`, as OneTrainer writes it, `masks/a.png`, or `masks/10_dog/a.png`."""
+    suspects = [path for path in images if is_labelled_mask(path) or _mask_folder(path, root)]
+    by_stem, masks = {fold(path.with_suffix("")): path for path in suspects}, {}
+    for path in sorted(set(images).difference(suspects)) if suspects else ():
+        parts = path.relative_to(root).with_suffix("").parts
+        stems = [path.with_name(name + MASK_LABEL) for name in (path.name, path.stem)] + [
+            root.joinpath(*parts[:depth], name, *parts[depth + beside :])
+            for depth in reversed(range(len(parts)))
+            for name in MASK_FOLDERS
+            for beside in (0, 1)
+        ]
+        if mask := next(filter(None, (by_stem.get(fold(stem)) for stem in stems)), None):
             masks[path] = mask
     return masks
 

@@ -20,12 +20,12 @@ ROWS_AT_ONCE = 16
 def write_out(field: str, files: Sequence[Path], source: Data, folder: Path) -> None:
     written = 0
     with (folder / listing.TABLES[0]).open("w") as table:
-        for number, (content, caption) in enumerate(_rows(field, files, source)):
+        for number, (content, columns) in enumerate(_rows(field, files, source)):
             if (written := written + len(content)) > archive.MAX_UNPACKED_BYTES:
                 raise archive.too_large(field, "the data set")
             name = f"row-{number:06d}{_suffix(content)}"
             (folder / name).write_bytes(content)
-            print(json.dumps({"file_name": name, source.caption_column or "text": caption}), file=table)
+            print(json.dumps({"file_name": name, **columns}), file=table)
 
 
 def _suffix(content: bytes) -> str:
@@ -33,7 +33,7 @@ def _suffix(content: bytes) -> str:
     return ".png" if content.startswith(b"\x89PNG") else ".jpg"
 
 
-def _rows(field: str, files: Sequence[Path], source: Data) -> Iterator[tuple[bytes, str]]:
+def _rows(field: str, files: Sequence[Path], source: Data) -> Iterator[tuple[bytes, dict[str, str]]]:
     path = files[0]
     try:
         rows = size = 0
@@ -53,12 +53,16 @@ def _rows(field: str, files: Sequence[Path], source: Data) -> Iterator[tuple[byt
         raise Refusal.of(field, f"{path.name} is cut off, or is not parquet ({error}); get it again") from None
 
 
-def _rows_of(path: Path, source: Data) -> Iterator[tuple[bytes, str]]:
+def _rows_of(path: Path, source: Data) -> Iterator[tuple[bytes, dict[str, str]]]:
     # Not `load_dataset`: it reports each use to a server, and follows the paths and URLs that rows hold.
     with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        features = datasets.Features.from_arrow_schema(file.schema_arrow)
+        schema = file.schema_arrow  # `datasets` has no feature for a map.
+        features = datasets.Features.from_arrow_schema(
+            pyarrow.schema([each for each in schema if "map<" not in str(each.type)], schema.metadata)
+        )
         image = _image_column(features, source.image_column)
-        text = caption_column([name for name in features if name != image], source.caption_column)
+        others = [name for name in features if name not in (image, "file_name")]
+        text = caption_column(others, source.caption_column)
         batches = file.iter_batches(ROWS_AT_ONCE, columns=[image, text] if text else [image])
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             content = row[image].get("bytes") if isinstance(row[image], dict) else row[image]
@@ -68,7 +72,8 @@ def _rows_of(path: Path, source: Data) -> Iterator[tuple[bytes, str]]:
             if isinstance(labels := features.get(text), datasets.ClassLabel) and caption is not None:
                 caption = labels.int2str(caption) if caption >= 0 else None
             try:
-                yield content, as_caption(caption)
+                # With no captions, the first row lists the columns, so that a message can offer them.
+                yield content, {text: as_caption(caption)} if text else dict.fromkeys([] if number else others, "")
             except BadText as error:
                 raise BadText(f"has a caption in row {number} that {error}") from None
 

@@ -4,11 +4,12 @@ import io
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from tinct_core.data.buckets import Size
 
@@ -47,8 +48,8 @@ def decode(path: Path, background: str = "white") -> Image.Image:
 
 
 def decode_mask(path: Path) -> Image.Image:
-    """White counts, and black or transparent does not."""
-    return decode(path, "black").convert("L")
+    """White counts, and black or transparent does not. So does any full colour: kohya's masks are often red."""
+    return reduce(ImageChops.lighter, decode(path, "black").split())
 
 
 def decode_alpha(path: Path) -> Image.Image:

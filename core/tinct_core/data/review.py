@@ -2,37 +2,24 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Literal
+from collections.abc import Iterator, Sequence
 
-from pydantic import BaseModel
-
-from tinct_core.data.scan import Picture, Scanned
+from tinct_core.data.scan import Finding, Picture, Scanned
 from tinct_core.data.tokens import TokenLimit
 
 MOST_ENLARGED = 1.1
 MOST_CROPPED = 0.25
-NOT_UNICODE = "is not Unicode and was read as {}; if it reads wrongly, save it as UTF-8"
-
-Kind = Literal["duplicate", "upscaled", "cropped", "long caption", "encoding", "no caption", "no mask"]
 
 
-class Finding(BaseModel):
-    file: str
-    kind: Kind
-    message: str
-
-
-def review(sources: Sequence[Scanned], limits: Iterable[TokenLimit]) -> list[Finding]:
-    pictures = [picture for source in sources for picture in source.pictures]
-    found = [
-        *_duplicates(sources),
-        *(finding for picture in pictures for finding in _shape(picture)),
-        *(finding for limit in limits for finding in _long_captions(pictures, limit)),
-        *(finding for source in sources for finding in (*_encodings(source.guessed), *_incomplete(source))),
-    ]
-    # A picture that is trained at several resolutions is named once, for the largest.
-    return list({(each.file, each.kind, each.kind == "long caption" and each.message): each for each in found}.values())
+def review(sources: Sequence[Scanned], limits: Sequence[TokenLimit]) -> list[Finding]:
+    found = list(_duplicates(sources))
+    for source in sources:
+        # A picture that is trained at several resolutions is named once, for the largest.
+        pictures = list({each.file: each for each in source.pictures}.values())
+        found += [finding for picture in pictures for finding in _shape(picture)]
+        found += [finding for limit in limits for finding in _long_captions(pictures, limit)]
+        found += [*source.remarks, *_unmasked(pictures)]
+    return found
 
 
 def summary(findings: Sequence[Finding]) -> list[str]:
@@ -75,17 +62,7 @@ def _long_captions(pictures: Sequence[Picture], limit: TokenLimit) -> Iterator[F
             yield Finding(file=picture.file, kind="long caption", message=message)
 
 
-def _encodings(guessed: Mapping[str, str]) -> Iterator[Finding]:
-    return (Finding(file=file, kind="encoding", message=NOT_UNICODE.format(name)) for file, name in guessed.items())
-
-
-def _incomplete(source: Scanned) -> Iterator[Finding]:
-    pictures, uncaptioned = source.pictures, set(source.uncaptioned)
-    for each in pictures:
-        if each.file in uncaptioned:
-            yield Finding(
-                file=each.file, kind="no caption", message=f"has no caption where others do, and gets {each.caption!r}"
-            )
+def _unmasked(pictures: Sequence[Picture]) -> Iterator[Finding]:
     if any(picture.mask for picture in pictures):
         message = "has no mask where others do, so all of it counts"
         yield from (Finding(file=each.file, kind="no mask", message=message) for each in pictures if not each.mask)

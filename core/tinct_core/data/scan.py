@@ -1,17 +1,19 @@
 """Reading every picture, caption and mask of one data source, so that a bad one is found before training."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from PIL import Image
 from pydantic import BaseModel
 
 from tinct_core.data import kohya
 from tinct_core.data.buckets import CROP_POSITIONS, Crop, Size, crop_at, nearest_bucket
-from tinct_core.data.captions import Captions, read_captions, with_trigger
+from tinct_core.data.captions import NOT_UNICODE, Captions, read_captions, with_trigger
 from tinct_core.data.facts import Facts, read_facts
-from tinct_core.data.listing import HIDDEN, Listing
+from tinct_core.data.listing import HIDDEN, ORPHAN, Listing, is_labelled_mask
 from tinct_core.data.pictures import SUFFIXES, BadPicture, decode, decode_alpha, decode_mask
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.job import Data, Train, sides
@@ -69,6 +71,22 @@ class Skipped(BaseModel):
         return Path(self.file).suffix.lower() in SUFFIXES and self.reason != HIDDEN
 
 
+class Finding(BaseModel):
+    file: str
+    kind: Literal[
+        "duplicate",
+        "upscaled",
+        "cropped",
+        "long caption",
+        "encoding",
+        "no caption",
+        "two captions",
+        "no mask",
+        "folder",
+    ]
+    message: str
+
+
 @dataclass
 class Scanned:
     pictures: list[Picture] = field(default_factory=list)
@@ -76,11 +94,9 @@ class Scanned:
     """Where each picture and mask was read, by its hash."""
     looks: dict[str, str] = field(default_factory=dict)
     """By hash."""
-    guessed: dict[str, str] = field(default_factory=dict)
-    """The encodings of caption files that were not Unicode, by name."""
+    remarks: list[Finding] = field(default_factory=list)
+    """What only the scan can tell."""
     skipped: dict[Path, Skipped] = field(default_factory=dict)
-    uncaptioned: list[str] = field(default_factory=list)
-    """Pictures with no caption of their own, where others have one."""
     used: set[Path] = field(default_factory=set)
 
 
@@ -95,25 +111,29 @@ class Scanner:
         source, listing = self.source, self.listing
         captions = self._captions()
         masks = listing.masks if source.mask == "files" else {}
-        facts = read_facts([*listing.pictures, *masks.values()], listing.root, cache)
+        facts = read_facts([*listing.pictures, *masks.values()], (listing.root, index is None), cache)
         good = {path: found for path, found in facts.items() if isinstance(found, Facts)}
         texts = {path: self._caption(path, captions) for path in listing.pictures}
         broken = (self._problem(path, str(found)) for path, found in facts.items() if isinstance(found, BadPicture))
         # An unreadable table would leave every picture without a caption, and bury the cause.
         unreadable_table = captions.problems and listing.tables
         missing = (path for path in listing.pictures if path in good and not texts[path] and not unreadable_table)
-        refuse_if_any([*captions.problems, *broken, *map(self._no_caption, missing), *self._mask_problems(masks, good)])
+        refuse_if_any(
+            [
+                *captions.problems,
+                *broken,
+                *(self._no_caption(path, captions) for path in missing),
+                *self._mask_problems(masks, good),
+            ]
+        )
 
         unused = {mask: f"a mask, but mask is {source.mask!r}" for mask in listing.masks.values() if not masks}
         skipped = dict(sorted((listing.skipped | captions.unused | unused).items()))
         scanned = Scanned(
             paths={found.sha256: path for path, found in good.items()},
             looks={found.sha256: found.look for found in good.values()},
-            guessed={listing.name(path): encoding for path, encoding in captions.guessed.items()},
+            remarks=[*self._caption_remarks(captions, texts), *self._folder_remarks()],
             skipped={path: Skipped(file=listing.name(path), reason=why) for path, why in skipped.items()},
-            uncaptioned=[
-                listing.name(path) for path in texts if captions.by_picture and not captions.by_picture.get(path)
-            ],
             used=set(listing.used_files).difference(skipped),
         )
         for path, caption in texts.items():
@@ -152,16 +172,36 @@ class Scanner:
         caption = captions.by_picture.get(path) or self.source.prompt or (concept.caption if concept else "")
         return with_trigger(caption, self.source.trigger)
 
+    def _caption_remarks(self, captions: Captions, texts: dict[Path, str]) -> Iterator[Finding]:
+        name, source = self.listing.name, self.source
+        for path, encoding in captions.guessed.items():
+            yield Finding(file=name(path), kind="encoding", message=NOT_UNICODE.format(encoding))
+        for path in captions.overridden:
+            yield Finding(file=name(path), kind="two captions", message="has a caption file, which outranks its row")
+        has_texts = captions.by_picture or self.listing.tables or ORPHAN in self.listing.skipped.values()
+        if source.own_captions and (has_texts or not source.prompt):
+            for path in (path for path in texts if not captions.by_picture.get(path)):
+                message = f"has no caption of its own, and gets {texts[path]!r}"
+                yield Finding(file=name(path), kind="no caption", message=message)
+
+    def _folder_remarks(self) -> Iterator[Finding]:
+        """A number in a folder's name may or may not be meant as kohya means it."""
+        paths = self.listing.pictures if self.source.repeats == "auto" else ()
+        for folder in dict.fromkeys(name for path in paths for name in kohya.folders_of(path, self.listing.root)):
+            if (concept := kohya.as_sd_scripts_reads(folder)) and concept.repeats > 1:
+                verb = "is" if kohya.concept_named(folder) else "is not"
+                message = f"{verb} read as {concept.repeats} repeats; to have it otherwise, set repeats"
+                yield Finding(
+                    file=os.fsencode(folder).decode(errors="backslashreplace"), kind="folder", message=message
+                )
+
     def _problem(self, path: Path, cause: str) -> Problem:
         return Problem(f"{self.field}.path", f"{self.listing.name(path)} {cause}")
 
-    def _no_caption(self, path: Path) -> Problem:
-        name, listing = self.listing.name, self.listing
-        own = (
-            "name its column with caption_column"
-            if listing.tables
-            else f"write one in {name(path.with_suffix('.txt'))}"
-        )
+    def _no_caption(self, path: Path, captions: Captions) -> Problem:
+        name, suffix = self.listing.name, self.source.caption_extension or ".txt"
+        tables = [f"{table.name} {captions.unused[table]}" for table in self.listing.tables if table in captions.unused]
+        own = tables[0] if tables else f"write one in {name(path.with_suffix(suffix))}"
         way_out = f"{own}, or set a prompt" if self.source.own_captions else "set a prompt"
         return Problem(f"{self.field}.prompt", f"{name(path)} has no caption; {way_out}")
 
@@ -179,5 +219,8 @@ class Scanner:
                 if abs(mask_width / mask_height * height / width - 1) > MASK_ASPECT_TOLERANCE:
                     cause = f"is {mask_width}x{mask_height}, another shape than its picture's {width}x{height}"
                     yield self._problem(mask, f"{cause}; make it anew")
+                if not (facts[mask].is_grey or self.source.mask_path or is_labelled_mask(mask)):
+                    cause = "lies where masks do, but is in colour; rename its folder, or name that in mask_path"
+                    yield self._problem(mask, cause)
                 if facts[mask].is_black:
                     yield self._problem(mask, "is black all over, so nothing would count; paint the subject white")

@@ -1,14 +1,14 @@
 """The rows of metadata.jsonl and metadata.csv, and which of a table's columns holds the captions."""
 
 import csv
-import io
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TextIO
 
 from tinct_core.data.listing import MAX_FILES
 from tinct_core.job import MAX_CAPTION_LENGTH
@@ -16,19 +16,27 @@ from tinct_core.job import MAX_CAPTION_LENGTH
 MAX_TABLE_BYTES = 256 * 2**20
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 HEADER = re.compile(r'(^|[,;\t|]) *"?file[ _]?name"? *([,;\t|]|$)', re.IGNORECASE)
+MAX_LINE = 2**20
 
-Row = tuple[int, dict[str, Any]]
-"""Its line number, and its values by column."""
+
+class Row(NamedTuple):
+    line: int
+    file_name: str
+    caption: str
 
 
 class BadText(Exception):
     """Says why, in words that follow the file's name."""
 
 
+class NoCaptions(BadText):
+    """The table is sound, and has nothing for Tinct."""
+
+
 def caption_column(columns: Sequence[str], asked: str | None) -> str | None:
     by_name = {name.casefold(): name for name in columns}
     if asked and asked.casefold() not in by_name:
-        raise BadText(f"has no column {asked!r}; set caption_column to one of {list(columns)}")
+        raise BadText(f"has no column {asked!r}; set caption_column to one of {list(columns)[:20]}")
     return next((by_name[name] for name in ([asked.casefold()] if asked else CAPTION_COLUMNS) if name in by_name), None)
 
 
@@ -36,54 +44,84 @@ def as_caption(value: object) -> str:
     """On one line. Of a list of captions, it is the first."""
     if isinstance(value, list):
         value = value[0] if value else None
-    if isinstance(value, dict):
+    if isinstance(value, dict | list):
         raise BadText("is not text; set caption_column to a column that is")
-    caption = " ".join(str("" if value is None else value).encode(errors="replace").decode().split())
-    caption = unicodedata.normalize("NFC", caption)
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    is_missing = value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN.
+    caption = unicodedata.normalize("NFC", " ".join(_encodable("" if is_missing else str(value)).split()))
     if len(caption) > MAX_CAPTION_LENGTH:
         raise BadText(f"is longer than {MAX_CAPTION_LENGTH:,} characters; shorten it")
     return caption
 
 
-def rows_of(path: Path, text: str) -> list[Row]:
-    """Each has a `file_name`."""
-    rows: list[Row] = []
-    lines = io.StringIO(text, newline=None)
-    for line, row in (_csv_rows if path.suffix.lower() == ".csv" else _json_rows)(lines):
-        if not (isinstance(row, dict) and isinstance(row.get("file_name"), str) and row["file_name"].strip()):
-            raise BadText(f"has no file_name in line {line}; each row must name its picture there")
-        if len(rows) == MAX_FILES:
+def _encodable(text: str) -> str:
+    """JSON can hold half of a surrogate pair."""
+    return text.encode(errors="replace").decode()
+
+
+def rows_of(path: Path, file: TextIO, column: str | None) -> Iterator[Row]:
+    """One at a time, and with no other columns. Raises NoCaptions for a table that is about something else."""
+    read = _csv_rows if path.suffix.lower() == ".csv" else _json_rows
+    for count, (line, name, value) in enumerate(read(_lines(file), column), 1):
+        if count > MAX_FILES:
             raise BadText(f"has more than {MAX_FILES:,} rows; split the data set")
-        rows.append((line, row))
-    return rows
-
-
-def _json_rows(lines: io.StringIO) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(lines, 1):
+        if not (isinstance(name, str) and name.strip()):
+            raise BadText(f"has no file_name in line {line}; each row must name its picture there")
         try:
-            yield from [(number, json.loads(line))] if line.strip() else ()
-        except (ValueError, RecursionError):
-            raise BadText(f"is not JSON in line {number}; each line must be one whole object") from None
+            caption = as_caption(value)
+        except BadText as error:
+            raise BadText(f"has a caption in line {line} that {error}") from None
+        yield Row(line, _encodable(name).strip().replace("\\", "/"), caption)
 
 
-def _csv_rows(lines: io.StringIO) -> Iterator[Row]:
+def _lines(file: TextIO) -> Iterator[str]:
+    while line := file.readline(MAX_LINE):
+        if len(line) == MAX_LINE:
+            raise BadText(f"has a line of more than {MAX_LINE:,} characters; leave out the other columns")
+        yield line
+
+
+def _chosen(columns: Sequence[str], asked: str | None) -> str:
+    if "file_name" not in columns:
+        raise (BadText if asked else NoCaptions)("has no file_name column, so it gives no captions")
+    others = [name for name in columns if name and name != "file_name"]
+    if not (chosen := caption_column(others, asked)):
+        raise NoCaptions(f"has no text, caption or prompt column; caption_column can name one of {others[:20]}")
+    return chosen
+
+
+def _json_rows(lines: Iterator[str], column: str | None) -> Iterator[tuple[int, object, object]]:
+    chosen = None
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                row = dict(json.loads(line).items())
+            except (ValueError, RecursionError, AttributeError):
+                raise BadText(f"is not JSON in line {number}; each line must be one whole object") from None
+            chosen = chosen or _chosen(list(row), column)
+            yield number, row.get("file_name"), row.get(chosen)
+
+
+def _csv_rows(lines: Iterator[str], column: str | None) -> Iterator[tuple[int, object, object]]:
     # What stands beside `file_name` is the separator. Lines above it are titles, or Excel's `sep=;`.
-    found = ((number, line, HEADER.search(line.rstrip("\n"))) for number, line in enumerate(lines, 1))
-    start, header, match = next((each for each in found if each[2]), (0, "", None))
-    if not match:
-        raise BadText("has no file_name column; its header must name one")
-    reader = csv.reader(
-        chain([header], lines), delimiter=match[1] or match[2] or ",", skipinitialspace=True, strict=True
-    )
-    columns = [re.sub("^file ?name$", "file_name", name.strip().casefold()) for name in next(reader)]
-    if repeated := [name for name in columns if name and columns.count(name) > 1]:
-        raise BadText(f"has two columns named {repeated[0]!r}; rename one")
+    found = ((number, line, HEADER.search(line.rstrip())) for number, line in enumerate(islice(lines, 20)))
+    above, header, match = next((each for each in found if each[2]), (0, "", None))
+    separator = (match and (match[1] or match[2])) or ","
+    trimmed = (line.rstrip(" \n") + "\n" for line in chain([header], lines))
+    reader = csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True)
     try:
+        columns = [re.sub("^file ?name$", "file_name", name.strip().casefold()) for name in next(reader)]
+        chosen = _chosen(columns, column)
+        if repeated := [name for name in ("file_name", chosen) if columns.count(name) > 1]:
+            raise BadText(f"has two columns named {repeated[0]!r}; rename one")
+        places = columns.index("file_name"), columns.index(chosen)
         for cells in reader:
-            line, row = start - 1 + reader.line_num, dict(zip_longest(columns, cells, fillvalue=""))
             if any(cell.strip() for cell in cells[len(columns) :]):
-                raise BadText(f"has more cells than columns in line {line}; put a caption with commas in quotes")
+                cause = f"has more cells than columns in line {above + reader.line_num}"
+                raise BadText(f"{cause}; put a caption with commas in quotes")
             if any(cell.strip() for cell in cells):
-                yield line, {name: cell for name, cell in row.items() if name}
+                name, caption = (cells[place] if place < len(cells) else "" for place in places)
+                yield above + reader.line_num, name, caption
     except csv.Error as error:
-        raise BadText(f"is not valid CSV near line {start - 1 + reader.line_num}: {error}") from None
+        raise BadText(f"is not valid CSV near line {above + reader.line_num}: {error}") from None

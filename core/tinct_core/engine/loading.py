@@ -145,7 +145,7 @@ class ModelFiles:
         place = self._origin(part)[0].places.get(part)
         for path in self._files_of(part)[1]:
             tensors, _ = stored_in(path)
-            for tensor in (weights_under(place.prefix, tensors) if place else tensors).values():
+            for tensor in weights_under(place.prefix if place else "", tensors).values():
                 yield math.prod(tensor.shape), tensor.dtype
 
     def stored_dtype(self, part: str) -> torch.dtype:

@@ -86,6 +86,7 @@ def _convert(draft: Draft) -> str:
     settle_rest(launcher, hardware.LAUNCHER)
     settle_rest(scope, rules)
     refuse_if_any([*draft.problems, *(Problem(other, f"is not used by {name}; import it alone") for other in unread)])
+    _keep_every_save(draft)
     if kinds[name] == "dataset":
         _keep_only_data(draft)
     return script_name
@@ -120,6 +121,17 @@ def _read(draft: Draft, name: str, kind: str | None, launcher: Scope, scope: Sco
     if not scope.own.keys() & kohya_rules.RULES.keys():
         raise Refusal.of(name, "holds no settings of kohya_ss or sd-scripts")
     return script
+
+
+def _keep_every_save(draft: Draft) -> None:
+    """As the scripts do unless they are given a limit."""
+    if "train.checkpoint_every" in draft.options and "train.keep_checkpoints" not in draft.options:
+        if draft.options.get("method.kind") == "full":
+            draft.differences.append(
+                "Only the newest three checkpoints are kept, unless you set train.keep_checkpoints."
+            )
+        else:
+            draft.options["train.keep_checkpoints"] = 1000
 
 
 def _keep_only_data(draft: Draft) -> None:

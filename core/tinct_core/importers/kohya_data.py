@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tinct_core.data.kohya import as_sd_scripts_reads
 from tinct_core.errors import Refusal
 from tinct_core.importers import training
 from tinct_core.importers.draft import Draft, settle_rest
@@ -27,15 +28,34 @@ def carry_data(draft: Draft, scope: Scope, given: dict[str, Any] | None) -> None
 
 def _from_folders(draft: Draft, scope: Scope) -> None:
     scope.mark("dataset_config", Fate.LOST, "that file was not found; import the two files together")
-    if folder := scope.get("train_data_dir", location):
+    folder = scope.get("train_data_dir", location)
+    if folder:
         draft.put("data[0].path", folder, scope, "train_data_dir")
     if scope.find("in_json") or scope.default("dataset_repeats"):
         draft.put("data[0].repeats", scope.get("dataset_repeats", positive) or 1, scope, "dataset_repeats")
-    _carry_subset(draft, scope, "data[0].")
+    elif folder:
+        _carry_numbered_folders(draft, scope, folder)
+    for table in draft.data_tables() or ["data[0]"]:
+        _carry_subset(draft, scope, f"{table}.")
     _carry_prior(draft, scope, "reg_data_dir")
     training.carry_resolution(draft, "train.resolution", scope)
     _carry_shared(draft, scope)
     _drop_empty_split(draft)
+
+
+def _carry_numbered_folders(draft: Draft, scope: Scope, folder: str) -> None:
+    """sd-scripts reads those and nothing else."""
+    concepts = filter(None, map(as_sd_scripts_reads, draft.sources.subfolders(folder)))
+    used = [each for each in concepts if each.repeats and draft.sources.views(f"{folder}/{each.folder}", 1, False)]
+    for index, concept in enumerate(used):
+        draft.put(f"data[{index}].path", f"{folder.rstrip('/')}/{concept.folder}", scope, "train_data_dir")
+        values = {"subfolders": False, "repeats": concept.repeats, "prompt": concept.caption}
+        draft.options |= {f"data[{index}].{key}": value for key, value in values.items()}
+    if not used:
+        draft.differences.append(
+            "The pictures are not here. sd-scripts reads only those directly in folders such as 10_name, and Tinct "
+            "reads all; see `tinct check`, or import again where they are."
+        )
 
 
 def _drop_empty_split(draft: Draft) -> None:
@@ -108,6 +128,7 @@ def _carry_subject_subset(draft: Draft, subset: Scope, table: str) -> bool:
     if folder := subset.get("image_dir", location):
         draft.put(table + "path", folder, subset, "image_dir")
     draft.put(table + "repeats", repeats or 1, subset, key)
+    draft.options[table + "subfolders"] = False
     training.carry_resolution(draft, table + "resolution", subset)
     _carry_subset(draft, subset, table)
     return True
@@ -116,6 +137,7 @@ def _carry_subject_subset(draft: Draft, subset: Scope, table: str) -> bool:
 def _carry_subset(draft: Draft, scope: Scope, table: str) -> None:
     draft.carry(scope, SUBSET, table)
     if not scope.get("masked_loss", switch):
+        draft.options.setdefault(table + "mask", "none")
         return
     if masks := scope.get("conditioning_data_dir", location):
         draft.put(table + "mask_path", masks, scope, "conditioning_data_dir", "masked_loss")
@@ -141,6 +163,8 @@ def _carry_class_subset(draft: Draft, subset: Scope) -> None:
             draft.put("prior.prompt", prompt, subset, "class_tokens")
             draft.options["prior.images"] = 1  # With a prompt Tinct would draw more, which sd-scripts never does.
         subset.mark("num_repeats", Fate.HANDLED, "each subject picture is joined by one class picture")
-        for key in [key for key in subset.own if key in SUBSET and key != "class_tokens"]:
+        for key in [
+            key for key in subset.own if key in SUBSET and not key.startswith(("class_tokens", "caption_exten"))
+        ]:
             if subset.own[key].value:
                 subset.mark(key, Fate.LOST, "class pictures take no options of their own")

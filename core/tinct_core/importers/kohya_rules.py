@@ -7,7 +7,6 @@ from tinct_core.importers.kohya_network import ADAPTER, ALL_BLOCKS, NO_DROPOUT
 from tinct_core.importers.ledger import choice, count, number, numbers, positive, switch, text
 
 METADATA = Handled("Tinct writes its own metadata and model card")
-CAPTION_FILES = Lacking("captions are read from NAME.txt and NAME.caption", off=(".txt", ".caption", "txt", "caption"))
 
 # Each may be given for a subset, a data set, [general] or the whole run.
 SUBSET: dict[str, Rule] = {
@@ -19,6 +18,9 @@ SUBSET: dict[str, Rule] = {
     "random_crop": Carry("crop", lambda value: "random" if switch(value) else "center", off=("center",)),
     "alpha_mask": Carry("mask", lambda value: "alpha" if switch(value) else None),
     "class_tokens": Carry("prompt", text),
+    **each(
+        "caption_extention caption_extension", Carry("caption_extension", lambda value: "." + text(value).lstrip("."))
+    ),
 }
 DATASET: dict[str, Rule] = {
     **SUBSET,
@@ -29,7 +31,6 @@ DATASET: dict[str, Rule] = {
     ),
     **each("min_bucket_reso max_bucket_reso bucket_reso_steps", training.OWN_BUCKETS),
     "cache_info": SPEED,
-    **each("caption_extension caption_extention", CAPTION_FILES),
     **each("metadata_file in_json", Lacking("that file is not read; captions come from NAME.txt or metadata.jsonl")),
     "caption_prefix": Lacking("`trigger` under [[data]] comes close"),
     "caption_suffix": Lacking("nothing is added to the end of captions"),

@@ -9,7 +9,8 @@ from tinct_core.importers.ledger import Setting
 HIDDEN = "HIDDEN"
 SECRET_NAME = re.compile(r"(token|key|secret|passw(or)?d|credentials?|auth)$", re.IGNORECASE)
 SECRET_SHAPE = re.compile(
-    r"(?<![A-Za-z0-9])(hf_|api_org_|ghp_|wandb_v1_)[A-Za-z0-9]{20}\w*"
+    r"(?:(?<![A-Za-z0-9])|(?<=token))(hf_|api_org_|ghp_|wandb_v1_)[A-Za-z0-9]{20}\w*"
+    r"|(?<=key)[0-9a-f]{40}"
     r"|(?<=://)[^\s/@]+(?=@)"
     r"|(?<=[?&_-])(token|key|signature)=[^\s&\"']+",
     re.IGNORECASE,

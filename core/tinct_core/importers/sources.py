@@ -58,12 +58,18 @@ class Sources:
         path = self._on_disk(location) or self._on_disk(file_name)
         return _plain(read_file(path, location)) if path else None
 
-    def views(self, location: str, repeats: int | None) -> int | None:
+    def subfolders(self, location: str) -> list[str]:
+        folder = self._on_disk(location)
+        return sorted(path.name for path in folder.glob("*") if path.is_dir()) if folder else []
+
+    def views(self, location: str, repeats: int | None, subfolders: bool = True) -> int | None:
         """How many pictures one epoch takes from a folder, if it is here to be counted."""
         if not (folder := self._on_disk(location)):
             return None
         try:
-            concepts = (concept_of(path, folder.resolve()) for path in list_folder("", folder.resolve()).pictures)
+            listing = list_folder("", folder.resolve())
+            paths = (path for path in listing.pictures if subfolders or path.parent == listing.root)
+            concepts = (concept_of(path, listing.root) for path in paths)
             return sum(repeats or (concept.repeats if concept else 1) for concept in concepts) or None
         except Refusal:  # Not a folder. `tinct check` will say so.
             return None

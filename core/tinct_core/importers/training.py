@@ -86,7 +86,8 @@ def epoch_views(draft: Draft) -> int | None:
     total = 0
     for table in draft.data_tables():
         path = draft.options.get(f"{table}.path")
-        if not (views := path and draft.sources.views(path, draft.options.get(f"{table}.repeats"))):
+        repeats, subfolders = draft.options.get(f"{table}.repeats"), draft.options.get(f"{table}.subfolders", True)
+        if not (views := path and draft.sources.views(path, repeats, subfolders)):
             return None
         total += views
     return total or None

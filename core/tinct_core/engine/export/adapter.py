@@ -1,6 +1,7 @@
 """An adapter, as one file."""
 
 import json
+import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,7 +35,9 @@ class AdapterFile(Format):
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
         trainee = self._trainee()
         trainee.use_weights(checkpoint.learned())
-        path.write_bytes(_serialise(self._tensors(trainee), adapter_metadata(self.run, checkpoint.step)))
+        # A LoRA that was continued has its own rank and alpha, whatever the job says.
+        usual = statistics.mode((layer.r["default"], round(_alpha(layer), 6)) for _, layer in adapter_layers(trainee))
+        path.write_bytes(_serialise(self._tensors(trainee), adapter_metadata(self.run, checkpoint.step, *usual)))
 
     def _trainee(self) -> Trainee:
         return assemble(self.run, self.model, self.parts(), self.device)

@@ -64,7 +64,8 @@ def _recipe(run: Run, step: int) -> dict[str, object]:
         "Base in training": job.model.quantize != "none" and f"quantised to {job.model.quantize}",
         "Training adapter": base.training_adapter and f"{base.training_adapter.label}, which is not part of the model",
         "Continued from": run.manifest.start and run.manifest.start.name,
-        "Adapter": not trains_base(job) and f"rank {method.rank}, alpha {method.alpha:g}, {method.targets}",
+        "New layers" if run.manifest.start else "Adapter": not trains_base(job)
+        and f"rank {method.rank}, alpha {method.alpha:g}, {method.targets}",
         "Convolutions": method.conv_rank and f"rank {method.conv_rank}",
         "Text encoders": "trained" if method.text_encoder else "frozen",
         "Clip skip": job.model.clip_skip > 1 and job.model.clip_skip,

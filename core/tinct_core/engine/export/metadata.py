@@ -8,7 +8,7 @@ from tinct_core.runs import Run
 TAGS_KEPT = 1000
 
 
-def adapter_metadata(run: Run, step: int) -> dict[str, str]:
+def adapter_metadata(run: Run, step: int, rank: int, alpha: float) -> dict[str, str]:
     job, base = run.job, run.manifest.base
     velocity = base.prediction == "v_prediction"
     tags = Counter(tag.strip() for each in run.manifest.pictures for tag in each.caption.split(",") if tag.strip())
@@ -25,8 +25,8 @@ def adapter_metadata(run: Run, step: int) -> dict[str, str]:
         "ss_sd_model_name": base.source.label,
         "ss_output_name": job.name,
         "ss_network_module": "networks.lora" if job.method.kind == "lora" else "lycoris.kohya",
-        "ss_network_dim": job.method.rank,
-        "ss_network_alpha": job.method.alpha,
+        "ss_network_dim": rank,
+        "ss_network_alpha": alpha,
         "ss_zero_terminal_snr": base.zero_terminal_snr,
         "ss_clip_skip": job.model.clip_skip,
         "ss_resolution": (job.side, job.side),

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 Config = Mapping[str, Any]
 
+DISTILLED_MARK = "_distilled"
+"""In the model_index.json of a folder that Tinct exported. diffusers passes over keys with an underscore."""
+
 
 class Sampling(NamedTuple):
     guidance: float
@@ -118,7 +121,9 @@ class FamilyEntry:
     def is_distilled(self, location: str, index: Config, denoiser: Config) -> bool:
         """`index` is the base's model_index.json, and `denoiser` its denoiser's config."""
         name = location.rstrip("/").rpartition("/")[2]
-        return self.distilled is not None and self.distilled.recognises(Evidence(name, index, denoiser))
+        return self.distilled is not None and (
+            DISTILLED_MARK in index or self.distilled.recognises(Evidence(name, index, denoiser))
+        )
 
     def known_base(self, location: str) -> KnownBase | None:
         return next((base for base in self.bases if base.location.lower() == location.lower()), None)

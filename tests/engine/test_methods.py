@@ -1,15 +1,21 @@
 """LoCon, DoRA, LoHa and LoKr, their targets, and the quantised or offloaded base under them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from diffusers import DiffusionPipeline
 from safetensors.torch import load_file
 from torch import nn
 
 from tests.engine.test_export import tamper, verify_again
 from tests.engine.weights import CPU, adapter, column, identical, model_of, relative_error, weights
+from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.engine.storage import StoredLinear, store_blocks
 from tinct_core.engine.trainee import build_trainee
 from tinct_core.errors import Refusal
+from tinct_core.job import Model
+from tinct_core.models import inspect_base
 from tinct_core.runs import Report
 
 BLOCK = "lora_unet_middle_block_1_transformer_blocks_0"
@@ -123,3 +129,41 @@ def test_an_offloaded_base_leaves_no_block_weight_for_a_wrapper_to_move(train):
     blocks = build_trainee(run, model_of(run), CPU, None).transformer.transformer_blocks
     assert not [name for name, each in blocks.named_parameters() if each.ndim > 1 and not each.requires_grad]
     assert isinstance(blocks[0].norm1.linear, StoredLinear)
+
+
+def test_a_dora_from_a_quantised_base_does_to_the_plain_base_what_it_did_in_training(train, bases):
+    run = train("flux1", model={"quantize": "nf4"}, method={"kind": "dora"}, train={"learning_rate": 1e-4})
+    stock = DiffusionPipeline.from_pretrained(bases("flux1"))
+    stock.load_lora_weights(run.output, weight_name="model.diffusers.safetensors")
+
+    def gains(model):
+        layer = model.transformer_blocks[0].ff.net[2]
+        [magnitude] = layer.lora_magnitude_vector.parameters()
+        return magnitude / (layer.base_layer.weight + layer.get_delta_weight(layer.active_adapters[0])).norm(dim=1)
+
+    trained = gains(build_trainee(run, model_of(run), CPU, latest_checkpoint(run)).transformer)
+    assert (trained - 1).abs().max() > 1e-4
+    torch.testing.assert_close(gains(stock.transformer), trained, atol=2e-6, rtol=0)
+
+
+def test_a_doras_start_does_not_depend_on_the_precision(train):
+    run = train("flux1", model={"quantize": "nf4"}, method={"kind": "dora"}, train={"steps": 1})
+    starts = [
+        build_trainee(run, model_of(run), replace(CPU, precision=each), None).trainable() for each in ("fp32", "bf16")
+    ]
+    assert identical(*starts)
+
+
+def test_a_base_with_its_norms_in_fp32_is_not_loaded_in_fp32(train, bases, tmp_path):
+    DiffusionPipeline.from_pretrained(bases("krea2"), dtype=torch.bfloat16).save_pretrained(tmp_path / "mixed")
+    run = train("krea2", model={"base": str(tmp_path / "mixed")}, hardware={"precision": "bf16"})
+    trainee = build_trainee(run, model_of(run), replace(CPU, precision="bf16"), None)
+    block = trainee.transformer.transformer_blocks[0]
+    for _ in "as loaded", "as placed":
+        assert (block.attn.to_q.base_layer.weight.dtype, block.norm1.weight.dtype) == (torch.bfloat16, torch.float32)
+        trainee.place(trainee)
+
+
+def test_a_full_fine_tune_of_a_distilled_base_is_still_known_as_one(train):
+    run = train("sd3-turbo", method={"kind": "full"}, train={"steps": 1})
+    assert inspect_base(Model(base=str(run.output / "model")))[0].sampling == (1.0, 4)

@@ -1,6 +1,7 @@
 """The other optimizers and schedules, Huber loss, EMA and the validation loss."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.engine.weights import CPU, column, identical, model_of, weights
 from tests.support import picture
 from tinct_core.engine.checkpoint import Checkpoint, latest_checkpoint
 from tinct_core.engine.optimizers import build_optimizer, rate_factor
+from tinct_core.engine.parallel.single import SingleDevice
 from tinct_core.engine.trainee import build_trainee
 from tinct_core.errors import Refusal
 from tinct_core.files import sha256
@@ -151,3 +153,17 @@ def test_a_held_out_picture_and_its_copy_are_never_trained_on(train, photos, set
     examples = batches_of(run, settings).examples
     seen = {each.picture.file.removeprefix("copy-") for step in range(1, 9) for each in examples.at(step)}
     assert (len(held), len(seen), held & seen) == (3, 2, set())
+
+
+def test_updates_too_small_for_bf16_add_up(train):
+    """A hundred of 1e-4 to a weight of 1, each of which bf16 would round away."""
+    options = {"optimizer": "sgd", "weight_decay": 0, "max_grad_norm": 0, "steps": 1}
+    run = train(method={"kind": "full"}, train=options, hardware={"precision": "bf16"})
+    strategy = SingleDevice(build_trainee(run, model_of(run), replace(CPU, precision="bf16"), None), run.job, None)
+    parameters = strategy.trainee.trainable()
+    assert parameters["unet.conv_norm_out.weight"].tolist() == [1] * 16
+    for _ in range(100):
+        for parameter in parameters.values():
+            parameter.grad = torch.full_like(parameter, -1)
+        strategy.step({"unet": 1e-4}, scale=1)
+    assert dict(strategy.weights())["unet.conv_norm_out.weight"].tolist() == pytest.approx([1.01] * 16, abs=1e-5)

@@ -17,7 +17,7 @@ from tinct_core.engine import schedulers
 from tinct_core.engine.families import family_class
 from tinct_core.engine.families.base import Family
 from tinct_core.engine.single_file import empty_module, fill_from_file
-from tinct_core.engine.storage import fits, for_inference
+from tinct_core.engine.storage import CODECS, fits, for_inference
 from tinct_core.errors import Failure
 from tinct_core.files import sha256
 from tinct_core.job import Model
@@ -83,14 +83,17 @@ class ModelFiles:
     def load_for_inference(self, parts: Iterable[str], place: torch.device, dtype: torch.dtype) -> Family:
         """As in training, the denoiser is quantised. What does not fit the device stays in host memory."""
         stored = {part: self.stored_dtype(part) for part in parts}
-        size = sum(count * stored[part].itemsize for part in stored for count, _ in self.stored_tensors(part))
+        quantize = dict.fromkeys(stored, "none") | {self.base.entry.denoiser: self.options.quantize}
+        bits = {
+            part: min(8 * stored[part].itemsize, 8 * dtype.itemsize, CODECS[quantize[part]].bits) for part in stored
+        }
+        size = sum(count * bits[part] / 8 for part in stored for count, _ in self.stored_tensors(part))
         family, on_host = self.load(stored), not fits(size, place)
         for part in stored:
             if part == "vae":
                 family.part(part).float()
             else:
-                quantize = self.options.quantize if part == self.base.entry.denoiser else "none"
-                for_inference(family.part(part), place, dtype, quantize, on_host=on_host)
+                for_inference(family.part(part), place, dtype, quantize[part], on_host=on_host)
         return family
 
     def empty(self, part: str) -> Any:

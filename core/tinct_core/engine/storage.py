@@ -21,6 +21,8 @@ Packed = tuple[Tensor, ...]
 class Codec(NamedTuple):
     pack: Callable[[Tensor], Packed]
     unpack: Callable[[Packed, torch.Size, torch.dtype], Tensor]
+    bits: float
+    """The most that a weight takes."""
 
 
 def _pack_rows(dtype: torch.dtype, largest: float, weight: Tensor) -> Packed:
@@ -51,10 +53,10 @@ def _unpack_nf4(packed: Packed, shape: torch.Size, dtype: torch.dtype) -> Tensor
 
 
 CODECS = {
-    "fp8": Codec(partial(_pack_rows, torch.float8_e4m3fn, 448), _unpack_rows),
-    "int8": Codec(partial(_pack_rows, torch.int8, 127), _unpack_rows),
-    "nf4": Codec(_pack_nf4, _unpack_nf4),
-    "none": Codec(lambda weight: (weight,), lambda packed, shape, dtype: packed[0].to(dtype)),
+    "fp8": Codec(partial(_pack_rows, torch.float8_e4m3fn, 448), _unpack_rows, 8.1),
+    "int8": Codec(partial(_pack_rows, torch.int8, 127), _unpack_rows, 8.1),
+    "nf4": Codec(_pack_nf4, _unpack_nf4, 4.5),
+    "none": Codec(lambda weight: (weight,), lambda packed, shape, dtype: packed[0].to(dtype), 32),
 }
 
 
@@ -68,7 +70,7 @@ class StoredLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        here = tuple(each.detach().to(self._place, non_blocking=True) for each in self.packed)
+        here = tuple(each.detach().to(self._place) for each in self.packed)
         return self._codec.unpack(here, torch.Size((self.out_features, self.in_features)), self._dtype)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -89,30 +91,36 @@ class _Product(torch.autograd.Function):
         return gradients[0] @ context.layer.weight, None
 
 
+def _is_stored(name: str) -> bool:
+    return bool(IN_A_BLOCK.search(name)) and ".lora_" not in name
+
+
 @torch.no_grad()
 def store_blocks(
-    model: nn.Module,
-    place: torch.device,
-    dtype: torch.dtype,
-    quantize: str = "none",
-    *,
-    on_host: bool,
-    pinned: bool = False,
+    model: nn.Module, place: torch.device, dtype: torch.dtype, quantize: str = "none", *, on_host: bool
 ) -> None:
     """Makes the linear layers of the model's blocks compute on `place` in `dtype`, taking them one at a time.
 
-    Unquantised, on the host and not pinned, they keep their own parameters, and so stay mapped from their files.
+    Unquantised and on the host, they keep their own parameters, which the ranks of a machine map from one file.
     """
     codec = CODECS[quantize]
-    for name in [name for name, layer in model.named_modules() if type(layer) is nn.Linear]:
-        if IN_A_BLOCK.search(name) and ".lora_" not in name:
-            layer: Any = model.get_submodule(name)
-            packed = codec.pack(layer.weight if quantize == "none" and on_host else layer.weight.to(place))
-            if on_host:
-                packed = tuple(
-                    each.cpu().pin_memory() if pinned and place.type == "cuda" else each.cpu() for each in packed
-                )
-            model.set_submodule(name, StoredLinear(layer, packed, codec, place, dtype))
+    for name in [name for name, layer in model.named_modules() if type(layer) is nn.Linear and _is_stored(name)]:
+        layer: Any = model.get_submodule(name)
+        weight = layer.weight
+        if quantize != "none":
+            packed = tuple(each.to("cpu" if on_host else place) for each in codec.pack(weight.to(place)))
+        else:
+            packed = (
+                weight if on_host else weight.to(place, min(weight.dtype, dtype, key=lambda each: each.itemsize)),
+            )
+        model.set_submodule(name, StoredLinear(layer, packed, codec, place, dtype))
+
+
+def as_quantised(name: str, layer: Any, quantize: str, place: torch.device) -> Tensor:
+    """The weight that `store_blocks` would make this layer compute with, in fp32 on `place`."""
+    weight = layer.weight.detach().to(place)
+    codec = CODECS[quantize if type(layer) is nn.Linear and _is_stored(name) else "none"]
+    return codec.unpack(codec.pack(weight), weight.shape, torch.float32)
 
 
 def for_inference(
@@ -133,6 +141,6 @@ def kept_in_fp32(model: nn.Module) -> list[nn.Parameter]:
     return [each for name, each in model.named_parameters() if not names.isdisjoint(name.split("."))]
 
 
-def fits(size: int, place: torch.device) -> bool:
+def fits(size: float, place: torch.device) -> bool:
     """Whether weights of so many bytes leave the device room to compute."""
     return place.type == "cpu" or size + 2 * 2**30 < torch.cuda.mem_get_info(place)[0]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from tinct_core.engine.adapters.dora import start_magnitudes
 from tinct_core.engine.adapters.frozen import FrozenAdapter
-from tinct_core.engine.adapters.kinds import start_magnitudes
 from tinct_core.engine.adapters.lora_file import read_lora
 from tinct_core.engine.batches import Batch
 from tinct_core.engine.checkpoint import Checkpoint
@@ -135,15 +135,15 @@ def mapped_trainee(run: Run, model: ModelFiles, device: Device) -> Trainee:
 
 def build_trainee(run: Run, model: ModelFiles, device: Device, checkpoint: Checkpoint | None) -> Trainee:
     job, denoiser, trainee = run.job, model.base.entry.denoiser, mapped_trainee(run, model, device)
+    if checkpoint:
+        trainee.use_weights(checkpoint.weights())
+    else:
+        start_magnitudes(trainee, run, device.place)
     field, frozen = "model.training_adapter", {}
     if field in model.paths:
         frozen = read_lora(field, model.paths[field], trainee.family, [denoiser])
     if job.model.quantize != "none" or job.hardware.offload_base:
         module, offload = trainee.family.part(denoiser), job.hardware.offload_base
-        store_blocks(module, device.place, device.dtype, job.model.quantize, on_host=offload, pinned=True)
+        store_blocks(module, device.place, device.dtype, job.model.quantize, on_host=offload)
     trainee.training_adapter.attach(trainee, frozen, device)
-    if checkpoint:
-        trainee.use_weights(checkpoint.weights())
-    else:
-        start_magnitudes(trainee)
     return trainee

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from peft import LoHaConfig, LoKrConfig, LoraConfig, inject_adapter_in_model
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import Tensor, nn
+from torch import nn
 
 from tinct_core.engine.chance import generator
 from tinct_core.job import Job, Method
@@ -71,16 +71,3 @@ def add_adapters(module: nn.Module, part: str, shapes: Mapping[str, Shape], job:
         # A LoKr layer too small to have a rank is read at a scale of 1 by every program.
         layer.scaling["default"] = 1.0 if "lokr_w2" in weights else shapes[name].alpha / shapes[name].rank
         layer.cast_input_dtype_enabled = False  # Autocast would only cast the copy back.
-
-
-def row_norms(weight: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(weight.float().flatten(1), dim=1)
-    return norms
-
-
-@torch.no_grad()
-def start_magnitudes(module: nn.Module) -> None:
-    """Makes each DoRA layer compute what its base layer does. That must be in its final form, quantised or not."""
-    for _, layer in adapter_layers(module):
-        if (magnitude := matrices(layer).get(MAGNITUDE)) is not None:
-            magnitude.data = row_norms(layer.base_layer.weight).view_as(magnitude).cpu()

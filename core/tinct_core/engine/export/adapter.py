@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from tinct_core.engine.adapters.kinds import MAGNITUDE, adapter_layers, matrices, row_norms
+from tinct_core.engine.adapters.dora import for_plain_base, row_norms
+from tinct_core.engine.adapters.kinds import MAGNITUDE, adapter_layers, matrices
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.export.metadata import adapter_metadata
@@ -33,14 +34,11 @@ class AdapterFile(Format):
         return self.run.job.name + self.suffix
 
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
-        trainee = self._trainee()
-        trainee.use_weights(checkpoint.learned())
+        trainee = assemble(self.run, self.model, self.parts(), self.device)
+        trainee.use_weights(self.learned(trainee, checkpoint).items())
         # A LoRA that was continued has its own rank and alpha, whatever the job says.
         usual = statistics.mode((layer.r["default"], round(_alpha(layer), 6)) for _, layer in adapter_layers(trainee))
         path.write_bytes(_serialise(self._tensors(trainee), adapter_metadata(self.run, checkpoint.step, *usual)))
-
-    def _trainee(self) -> Trainee:
-        return assemble(self.run, self.model, self.parts(), self.device)
 
     def _layout(self, family: Family) -> LoraLayout:
         return family.lora_layout
@@ -108,13 +106,19 @@ class LycorisFile(AdapterFile):
         return family
 
 
-class ComfyDora(LycorisFile):
-    """ComfyUI divides a DoRA's magnitude by the norm of the base's row, and DoRA itself by that of the adapted row."""
+class Dora(AdapterFile):
+    """Its magnitudes are moved to the unquantised base, so that is where it is verified."""
 
-    def _trainee(self) -> Trainee:
-        trainee = super()._trainee()
-        self.ready(trainee.family)
-        return trainee
+    @property
+    def quantize(self) -> str:
+        return "none"
+
+    def learned(self, trainee: Trainee, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        return for_plain_base(trainee, self.run, self.device.place, super().learned(trainee, checkpoint))
+
+
+class ComfyDora(Dora, LycorisFile):
+    """ComfyUI divides a DoRA's magnitude by the norm of the base's row, and DoRA itself by that of the adapted row."""
 
     def _tensors(self, trainee: Trainee) -> dict[str, Tensor]:
         tensors = super()._tensors(trainee)
@@ -127,7 +131,7 @@ class ComfyDora(LycorisFile):
         return tensors
 
 
-class DiffusersDora(AdapterFile):
+class DiffusersDora(Dora):
     suffix = ".diffusers.safetensors"
 
     def _layout(self, family: Family) -> LoraLayout:

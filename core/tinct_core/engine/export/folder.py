@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from tinct_core.catalog import DISTILLED_MARK
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.export.model_file import ModelFile
@@ -37,6 +38,8 @@ class ModelFolder(WholeModel):
         for file in (path / "model_index.json", *path.glob("*/config.json")):
             config = json.loads(file.read_bytes())
             config.pop("_name_or_path", None)  # It would show the server's folders.
+            if base.distilled and file.parent == path:  # Some bases say so only by their names.
+                config[DISTILLED_MARK] = True
             if "dtype" in config:
                 # Given no dtype, transformers follows this and diffusers takes fp32; a mixed pipeline crashes.
                 config["dtype"] = "float32"

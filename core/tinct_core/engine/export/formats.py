@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.families.base import Family
@@ -34,11 +34,21 @@ class Format(ABC):
         entry = self.model.base.entry
         return {part: self.model.stored_dtype(part) for part in (entry.denoiser, *entry.text_encoders)}
 
+    @property
+    def quantize(self) -> str:
+        """How the base is stored for verification: as it was in training."""
+        return self.run.job.model.quantize
+
+    def learned(self, trainee: Trainee, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        """The weights to export. The trainee is not yet `ready`."""
+        return dict(checkpoint.learned())
+
     def ready(self, family: Family) -> Family:
-        """Makes it compute in fp32 on a device of any size, with the base quantised as it was in training."""
+        """Makes it compute in fp32 on a device of any size. Each part is left on the host until it is needed."""
         for part in self.parts():
-            quantize = self.run.job.model.quantize if part == self.model.base.entry.denoiser else "none"
+            quantize = self.quantize if part == self.model.base.entry.denoiser else "none"
             for_inference(family.part(part).eval(), self.device.place, torch.float32, quantize, on_host=True)
+            nn.Module.cpu(family.part(part))
         return family
 
     @property

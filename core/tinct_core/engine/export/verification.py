@@ -3,12 +3,13 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from tinct_core.engine.adapters.kinds import adapter_layers
 from tinct_core.engine.chance import generator, normal
@@ -35,10 +36,12 @@ Outputs = dict[str, Tensor]
 class _Reference:
     """Tinct's own model, which never saw the export."""
 
-    def __init__(self, exported: Format, checkpoint: Checkpoint) -> None:
-        self._exported, self._weights = exported, dict(checkpoint.learned())
+    def __init__(self, formats: Sequence[Format], checkpoint: Checkpoint) -> None:
+        exported = formats[0]  # They all hold the same model.
         self._trainee = assemble(exported.run, exported.model, exported.parts(), exported.device)
+        self._exported, self._weights = exported, exported.learned(self._trainee, checkpoint)
         self._parameters = self._trainee.trainable()
+        self.keys = [each.required_keys(self._trainee) for each in formats]
         exported.ready(self._trainee.family)
         adapters = [layer for _, layer in adapter_layers(self._trainee)]
         for layer in adapters:
@@ -50,9 +53,6 @@ class _Reference:
 
     def as_in(self, exported: Format) -> Outputs:
         return self._probe_with(exported.rounded(self._trainee, self._weights))
-
-    def keys_of(self, exported: Format) -> set[str] | None:
-        return exported.required_keys(self._trainee)
 
     def _probe_with(self, weights: Iterable[tuple[str, Tensor]]) -> Outputs:
         for name, tensor in weights:
@@ -75,9 +75,10 @@ def _verify(formats: Sequence[Format], checkpoint: Checkpoint, folder: Path) -> 
     silent = set(learning_rates(run.job, run.manifest.base)) - set(checkpoint.counters.parts_with_gradient)
     problems = [f"{part} never had a gradient, so it learned nothing" for part in sorted(silent)]
     try:
-        reference = _Reference(formats[0], checkpoint)
+        reference = _Reference(formats, checkpoint)
         expected = [reference.as_in(each) for each in formats]
-        untrained, unrounded, keys = reference.untrained, reference.unrounded, list(map(reference.keys_of, formats))
+        untrained, unrounded = reference.untrained, reference.unrounded
+        keys = reference.keys
         del reference
         loaded = []
         for each, required in zip(formats, keys, strict=True):
@@ -126,13 +127,23 @@ def _distance(first: Tensor, second: Tensor) -> float:
 
 def _probe(family: Family, exported: Format) -> Outputs:
     """The text encoders' outputs are compared too, or the denoiser's larger change would hide theirs."""
-    place, pictures = exported.device.place, exported.run.manifest.pictures
+    place, pictures, entry = exported.device.place, exported.run.manifest.pictures, exported.model.base.entry
     latents = normal(generator("probe"), (2, family.latent_channels, PROBE_SIDE, PROBE_SIDE)).to(place)
     crops = [pictures[0].crop(), pictures[-1].crop()]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        text = family.encode_text([pictures[0].caption, pictures[-1].caption])
-        prediction = family.predict(latents, torch.tensor(PROBE_TIMESTEPS, device=place), text, crops)
+        with _on(place, [family.part(part) for part in entry.text_encoders]):
+            text = family.encode_text([pictures[0].caption, pictures[-1].caption])
+        with _on(place, [family.part(entry.denoiser)]):
+            prediction = family.predict(latents, torch.tensor(PROBE_TIMESTEPS, device=place), text, crops)
     return {name: tensor.double().cpu() for name, tensor in {"prediction": prediction, **text}.items()}
+
+
+@contextmanager
+def _on(place: torch.device, parts: list[nn.Module]) -> Iterator[None]:
+    together = nn.ModuleList(parts)
+    together.to(place)
+    yield
+    together.cpu()
 
 
 def _file_problems(path: Path, required_keys: set[str] | None) -> list[str]:
@@ -145,7 +156,7 @@ def _file_problems(path: Path, required_keys: set[str] | None) -> list[str]:
     if required_keys is not None:
         for wrong, how in (
             (required_keys - keys, "are missing"),
-            (keys - required_keys, "are unknown to ComfyUI"),
+            (keys - required_keys, "are not among those that ComfyUI is known to read"),
         ):
             problems += [f"{len(wrong)} keys {how}, such as {min(wrong)}"] if wrong else []
     return problems

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 import diffusers
 import transformers
 from tqdm import tqdm
+
+tqdm.set_lock(threading.RLock())  # Its own is a named semaphore, which a rank's sudden exit would leak, with a warning.
 
 
 class _Console(logging.Handler):

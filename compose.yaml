@@ -4,6 +4,7 @@ name: tinct
 x-environment: &environment
   TINCT_REDIS_URL: redis://:${REDIS_PASSWORD:?set it in .env; see docs/deployment.md}@redis:6379
   HF_TOKEN: ${HF_TOKEN:-}
+  WANDB_API_KEY: ${WANDB_API_KEY:-}
 
 x-tinct: &tinct
   build:

@@ -6,7 +6,7 @@ RUN pip install --no-cache-dir uv==0.14.0
 WORKDIR /src
 COPY pyproject.toml ./
 # The dependencies are several gigabytes, so they get a layer that a change to the source leaves alone.
-RUN uv pip install --system --no-cache -r pyproject.toml
+RUN uv pip install --system --no-cache -r pyproject.toml --extra wandb
 COPY README.md ./
 COPY core core
 COPY worker worker

@@ -12,8 +12,9 @@ from tinct_core.data.listing import Listing, list_folder
 from tinct_core.datasets import Datasets
 from tinct_core.errors import NotFound, Refusal
 from tinct_core.files import atomic_folder, locked, sha256
-from tinct_core.job import DATASET_PREFIX, HUB_ID, Data
+from tinct_core.job import DATASET_PREFIX, Data
 from tinct_core.settings import Settings
+from tinct_core.values import HUB_ID
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Access:
             return self._from_parquet(field, source, [snapshot / name for name in names], (snapshot.name, names))
 
         def link(folder: Path) -> None:
-            for name in names:
+            for name in sorted(names, key=lambda name: name.lower().endswith(".zip")):  # Unpacking names any clash.
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 if name.lower().endswith(".zip"):
                     unpack(field, snapshot / name, (folder / name).parent)

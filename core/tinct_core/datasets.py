@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from tinct_core.data.archive import store_file, unpack
 from tinct_core.data.captions import read_captions
 from tinct_core.data.listing import Listing, list_folder
-from tinct_core.data.scan import Skipped
+from tinct_core.data.records import Skipped
 from tinct_core.errors import NotFound, Problem, Refusal, refuse_if_any
 from tinct_core.files import atomic_folder, remove_folder, write_text
 from tinct_core.settings import Settings

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tinct_core.catalog import FamilyEntry
+from tinct_core.family_entry import FamilyEntry
 from tinct_core.job import Method
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tinct_core.errors import Failure, NotFound
 from tinct_core.files import locked
-from tinct_core.processes import python_module, spawn, stop
+from tinct_core.processes import python_module, spawn, stop, without_secrets
 from tinct_core.runs import Artifact, Run
 from tinct_core.settings import Settings
 
@@ -20,7 +20,7 @@ def export_checkpoint(run: Run, step: int, settings: Settings) -> list[Artifact]
         try:
             checkpoint = _hold(run, step, held)
             command = python_module("tinct_core.engine.export", run.path, checkpoint)
-            engine = spawn(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            engine = spawn(command, env=without_secrets(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
             try:
                 said = engine.communicate()[0].decode(errors="replace").strip()
             finally:

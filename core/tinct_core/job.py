@@ -1,76 +1,31 @@
 """The job: every option, declared once. The job file, the REST schema, the form and the reference come from here."""
 
-import re
-import unicodedata
 from typing import Annotated, Literal, Self
 
-from PIL import ImageColor
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from tinct_core.options import Only, Recipe, Section, from_catalog
+from tinct_core.values import (
+    Colour,
+    HubId,
+    Location,
+    Name,
+    Pattern,
+    Precision,
+    Prompt,
+    Rate,
+    Share,
+    Sides,
+    sides,
+    single_line,
+)
 
-MAX_CAPTION_LENGTH = 10_000
 DATASET_PREFIX = "dataset:"
 PLACES = (".path", ".mask_path", ".start_from")
 """The options that say where the files lie which a run keeps a copy of."""
 MODEL_PLACES = ("base", "parts", "vae", "training_adapter")
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-
-Precision = Literal["fp32", "bf16", "fp16"]
-Rate = Annotated[float, Field(ge=0, le=100)]
-
-
-def _single_line(text: str) -> str:
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
-        raise ValueError("must not hold line breaks or control characters")
-    return text
-
-
-def _words(text: str) -> str:
-    if not text.split():
-        raise ValueError("must not be blank")
-    return " ".join(text.split())
-
-
-def _possible_path(text: str) -> str:
-    if any(len(name.encode()) > 255 for name in _single_line(text).split("/")):
-        raise ValueError("holds a name longer than any file's, which is 255 bytes")
-    return text
-
-
-def _colour(text: str) -> str:
-    if len(ImageColor.getrgb(text)) > 3:
-        raise ValueError("must be opaque")
-    return text
-
-
-def _pattern(text: str) -> str:
-    try:
-        re.compile(text)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"is not attention, all-linear or a regular expression: {error}") from None
-    return text
-
-
-def _hub_id(text: str) -> str:
-    if not HUB_ID.fullmatch(text):
-        raise ValueError("must be a Hub id such as owner/name")
-    return text
-
-
-Location = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_possible_path)]
-Prompt = Annotated[str, Field(max_length=MAX_CAPTION_LENGTH), AfterValidator(_words)]
-Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_single_line)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Side = Annotated[int, Field(ge=64, le=4096, multiple_of=32)]
-Sides = Side | Annotated[list[Side], Field(min_length=1, max_length=16)]
-
 UNET = Only("family", ("sd15", "sd2", "sdxl"))
 FLOW = Only("process", ("flow matching",))
-
-
-def sides(resolution: int | list[int]) -> list[int]:
-    return sorted(set(resolution)) if isinstance(resolution, list) else [resolution]
 
 
 class Model(Section):
@@ -129,7 +84,7 @@ class Data(Section):
     """Mirror each picture half of the time."""
     crop: Literal["center", "random"] = "center"
     """Where a picture is cut if its shape is not its bucket's."""
-    background: Annotated[str, Field(max_length=50), AfterValidator(_colour)] = "white"
+    background: Colour = "white"
     """The colour behind transparent pixels: a name, or `#rrggbb`."""
     mask: Literal["files", "alpha", "none"] = "files"
     """What weights the loss within a picture: its mask file if it has one, its alpha channel, or nothing."""
@@ -162,9 +117,7 @@ class Method(Section):
     """The adapter's rank."""
     alpha: Annotated[float, ADAPTER] = from_catalog(gt=0, le=4096)
     """The adapter's output is scaled by alpha / rank. Default: the rank."""
-    targets: Annotated[str, AfterValidator(_pattern), ADAPTER] = Field(
-        default="all-linear", min_length=1, max_length=1000
-    )
+    targets: Annotated[Pattern, ADAPTER] = "all-linear"
     """`attention`, `all-linear` (that and feed-forward), or a regular expression searched for in each layer's name."""
     conv_rank: Annotated[int | None, ADAPTER, UNET] = Field(default=None, ge=1, le=1024)
     """Also adapt the UNet's convolution blocks (LoCon), their 3x3 layers at this rank."""
@@ -316,7 +269,7 @@ class Output(Section):
     """The number format of the exported weights."""
     single_file: Annotated[bool, UNET, Only("method.kind", ("full",))] = True
     """Also export the model as one .safetensors file, for ComfyUI and A1111."""
-    push_to: Annotated[str, Field(max_length=200), AfterValidator(_hub_id)] | None = None
+    push_to: HubId | None = None
     """A Hub repository, as `owner/name`, that gets the verified model and its card. Needs `HF_TOKEN`."""
     public: bool = False
     """Let `push_to` be public. Otherwise it is made private, and a public one is refused."""
@@ -361,7 +314,7 @@ class Hardware(Section):
 
 
 class Job(Section):
-    name: Annotated[str, AfterValidator(_single_line), Recipe(False)] = Field(default="model", min_length=1)
+    name: Annotated[str, AfterValidator(single_line), Recipe(False)] = Field(default="model", min_length=1)
     """The name of the job and of the exported file."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the order of pictures, the noise, and an adapter's first weights."""

@@ -10,9 +10,10 @@ from pydantic import ValidationError
 
 from tinct_core.errors import Refusal
 from tinct_core.files import read_text
-from tinct_core.job import DATASET_PREFIX, HUB_ID, MODEL_PLACES, Job
+from tinct_core.job import DATASET_PREFIX, MODEL_PLACES, Job
 from tinct_core.models import HUB_FILE
 from tinct_core.options import Section, explain
+from tinct_core.values import HUB_ID
 
 MAX_FILE_BYTES = 2**20
 FILES = (".safetensors", ".ckpt", ".zip", ".parquet")

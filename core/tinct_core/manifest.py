@@ -4,7 +4,7 @@ import math
 
 from pydantic import BaseModel
 
-from tinct_core.data.scan import Picture, Skipped
+from tinct_core.data.records import Picture, Skipped
 from tinct_core.job import Job
 from tinct_core.models import Base
 from tinct_core.models.lora import StartingLora

@@ -6,16 +6,19 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from tinct_core.access import Access
+from tinct_core.checks import check_options, warnings_about
 from tinct_core.data.holdout import hold_out
+from tinct_core.data.records import Finding, Picture, Scanned, Skipped
 from tinct_core.data.review import review, summary
-from tinct_core.data.scan import Finding, Picture, Scanned, Scanner, Skipped
+from tinct_core.data.scan import Scanner
 from tinct_core.data.tokens import TokenLimit
 from tinct_core.errors import Refusal
-from tinct_core.job import MODEL_PLACES, Data, Job, sides
+from tinct_core.job import MODEL_PLACES, Data, Job
 from tinct_core.manifest import FORMAT, Manifest
 from tinct_core.models import Base, inspect_base
 from tinct_core.models.lora import inspect_start
-from tinct_core.recipe import check_options, settle, warnings_about
+from tinct_core.recipe import settle
+from tinct_core.values import sides
 
 
 class CheckedImage(BaseModel):

@@ -33,6 +33,11 @@ def python_module(name: str, *arguments: str | Path) -> list[str | Path]:
     return [sys.executable, "-P", "-m", name, *arguments]
 
 
+def without_secrets() -> dict[str, str]:
+    """The environment for an engine, which needs neither the service's token nor Redis."""
+    return {name: value for name, value in os.environ.items() if name not in ("TINCT_TOKEN", "TINCT_REDIS_URL")}
+
+
 def spawn(
     command: Sequence[str | Path], *, when_orphaned: int = signal.SIGKILL, **options: Any
 ) -> subprocess.Popen[bytes]:

@@ -5,11 +5,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tinct_core.access import Access
+from tinct_core.checks import check_options, warnings_about
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.job import PLACES, Job
 from tinct_core.jobfile import job_fields
 from tinct_core.plan import make_plan
-from tinct_core.recipe import changes, settle, warnings_about
+from tinct_core.recipe import changes, settle
 from tinct_core.runs import ARTIFACTS, Run
 
 LENGTH = ("train.steps", "train.epochs")
@@ -50,6 +51,7 @@ def _continues(request: Job, run: Run) -> bool:
 
 
 def _continuation(request: Job, run: Run, access: Access) -> Job:
+    check_options(request, run.manifest.base)
     job = settle(request, run.manifest)
     changed = {name: values for name, values in changes(run.job, job).items() if name not in LENGTH}
     moved = [name for name in changed if name.endswith(PLACES)]

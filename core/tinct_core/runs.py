@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from tinct_core.data.listing import RUN_MARK
-from tinct_core.data.scan import Picture
+from tinct_core.data.records import Picture
 from tinct_core.errors import Refusal
 from tinct_core.files import atomic_folder, locked, sha256, write_text
 from tinct_core.job import Job

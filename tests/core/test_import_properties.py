@@ -11,6 +11,7 @@ import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tinct_core.checks import check_options
 from tinct_core.errors import Refusal
 from tinct_core.importers import diffusers_scripts, kohya_gui, kohya_rules
 from tinct_core.importers.convert import RULES, import_job
@@ -19,7 +20,6 @@ from tinct_core.importers.ledger import Fate
 from tinct_core.importers.scripts import SCRIPTS
 from tinct_core.jobfile import parse_job
 from tinct_core.models.source import Base, Source
-from tinct_core.recipe import check_options
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

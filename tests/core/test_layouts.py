@@ -15,7 +15,7 @@ from tinct_cli.packing import PACKED, pack
 from tinct_core.access import Access
 from tinct_core.data import facts, listing
 from tinct_core.data.buckets import Size, nearest_bucket
-from tinct_core.data.scan import Picture
+from tinct_core.data.records import Picture
 from tinct_core.datasets import Datasets
 from tinct_core.errors import Refusal
 from tinct_core.importers.convert import import_job

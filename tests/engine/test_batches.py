@@ -8,7 +8,7 @@ from PIL import Image
 from tests.engine.weights import CPU, column, identical, model_of, weights
 from tests.support import picture, write_photos
 from tinct_core.data.buckets import Size
-from tinct_core.data.scan import Picture
+from tinct_core.data.records import Picture
 from tinct_core.engine import prior
 from tinct_core.engine.batches import Batches, micro_batches
 from tinct_core.engine.cache import LatentCache, TextCache

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from tinct_core.errors import Lost, NotFound
 from tinct_core.jobs import State, SubmittedRun
-from tinct_core.processes import SignalFlag, describe_signal, python_module, spawn, stop
+from tinct_core.processes import SignalFlag, describe_signal, python_module, spawn, stop, without_secrets
 from tinct_core.queue import JobQueue, interrupt
 from tinct_core.runs import Progress, Report
 from tinct_core.settings import Settings
@@ -17,7 +17,6 @@ from tinct_worker.devices import VARIABLE, Reservation, reserve
 POLL_SECONDS = 0.2
 SECONDS_TO_CANCEL = 15
 SECONDS_TO_CHECKPOINT = 100
-SECRETS = ("TINCT_TOKEN", "TINCT_REDIS_URL")
 
 
 def supervise(id: str) -> None:
@@ -56,7 +55,7 @@ def supervise(id: str) -> None:
 
 
 def _run_engine(run: SubmittedRun, lock: int, reservation: Reservation, shutdown: SignalFlag) -> int:
-    environment = {name: value for name, value in os.environ.items() if name not in SECRETS} | reservation.environment
+    environment = without_secrets() | reservation.environment
     with run.log_file.open("ab") as log:
         # The engine shares the locks, so the run and its devices stay locked for as long as it lives.
         command = python_module("tinct_core.engine", run.path)

@@ -11,7 +11,7 @@ from tinct_core.data.listing import Finder, Listing
 from tinct_core.data.tables import MAX_TABLE_BYTES, BadText, NoCaptions, as_caption, rows_of
 from tinct_core.errors import Problem
 from tinct_core.files import encoding_of
-from tinct_core.job import MAX_CAPTION_LENGTH
+from tinct_core.values import MAX_CAPTION_LENGTH
 
 UNICODE = ("ascii", "utf")
 NOT_UNICODE = "is not Unicode and was read as {}; if it reads wrongly, save it as UTF-8"

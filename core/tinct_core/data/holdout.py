@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
-from tinct_core.data.scan import Picture, Scanned
+from tinct_core.data.records import Picture, Scanned
 from tinct_core.errors import Refusal
 from tinct_core.job import Job
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tinct_core.data.scan import Finding, Picture, Scanned
+from tinct_core.data.records import Finding, Picture, Scanned
 from tinct_core.data.tokens import TokenLimit
 
 MOST_ENLARGED = 1.1

@@ -1,103 +1,22 @@
 """Reading every picture, caption and mask of one data source, so that a bad one is found before training."""
 
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
-
-from PIL import Image
-from pydantic import BaseModel
 
 from tinct_core.data import kohya
-from tinct_core.data.buckets import CROP_POSITIONS, Crop, Size, crop_at, nearest_bucket
+from tinct_core.data.buckets import Size, nearest_bucket
 from tinct_core.data.captions import NOT_UNICODE, Captions, read_captions, with_trigger
 from tinct_core.data.facts import Facts, read_facts
-from tinct_core.data.listing import HIDDEN, ORPHAN, Listing, is_labelled_mask
-from tinct_core.data.pictures import SUFFIXES, BadPicture, decode, decode_alpha, decode_mask
+from tinct_core.data.listing import ORPHAN, Listing, is_labelled_mask
+from tinct_core.data.pictures import BadPicture
+from tinct_core.data.records import ALPHA, Finding, Picture, Scanned, Skipped
 from tinct_core.errors import Problem, Refusal, refuse_if_any
-from tinct_core.job import Data, Train, sides
+from tinct_core.job import Data, Train
+from tinct_core.values import sides
 
-ALPHA = "alpha"
 MASK_ASPECT_TOLERANCE = 0.02
-
-
-class Picture(BaseModel):
-    """One picture at one resolution."""
-
-    file: str
-    sha256: str
-    caption: str
-    original: Size
-    bucket: Size
-    source: int | None = None
-    """Which `[[data]]` table says how its caption varies."""
-    repeats: int = 1
-    flip: bool = False
-    random_crop: bool = False
-    background: str = "white"
-    mask: str | None = None
-    """The hash of its mask file, or ALPHA."""
-
-    def crop(self) -> Crop:
-        return crop_at(self.original, self.bucket)
-
-    def decoded(self, file_of: Callable[[str], Path]) -> tuple[Image.Image, Image.Image | None]:
-        """The picture and its mask, both uncropped. `file_of` finds a file by its hash."""
-        path = file_of(self.sha256)
-        mask = (
-            None if self.mask is None else decode_alpha(path) if self.mask == ALPHA else decode_mask(file_of(self.mask))
-        )
-        return decode(path, self.background), mask
-
-    def crops(self) -> list[Crop]:
-        """Those that training chooses among."""
-        positions = [each / (CROP_POSITIONS - 1) for each in range(CROP_POSITIONS)] if self.random_crop else [0.5]
-        flips = (False, True) if self.flip else (False,)
-        return [crop_at(self.original, self.bucket, at, flipped=flipped) for flipped in flips for at in positions]
-
-    @property
-    def content(self) -> tuple[object, ...]:
-        """What the folder, and not the job, says of it."""
-        return self.sha256, self.caption, self.repeats, self.mask
-
-
-class Skipped(BaseModel):
-    file: str
-    reason: str
-
-    @property
-    def is_a_users_picture(self) -> bool:
-        return Path(self.file).suffix.lower() in SUFFIXES and self.reason != HIDDEN
-
-
-class Finding(BaseModel):
-    file: str
-    kind: Literal[
-        "duplicate",
-        "upscaled",
-        "cropped",
-        "long caption",
-        "encoding",
-        "no caption",
-        "two captions",
-        "no mask",
-        "folder",
-    ]
-    message: str
-
-
-@dataclass
-class Scanned:
-    pictures: list[Picture] = field(default_factory=list)
-    paths: dict[str, Path] = field(default_factory=dict)
-    """Where each picture and mask was read, by its hash."""
-    looks: dict[str, str] = field(default_factory=dict)
-    """By hash."""
-    remarks: list[Finding] = field(default_factory=list)
-    """What only the scan can tell."""
-    skipped: dict[Path, Skipped] = field(default_factory=dict)
-    used: set[Path] = field(default_factory=set)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
 from tinct_core.data.buckets import Crop, apply_crop
-from tinct_core.data.scan import Picture
+from tinct_core.data.records import Picture
 from tinct_core.engine.context import Context
 from tinct_core.engine.families.base import Conditioning, collate_text
 from tinct_core.engine.hardware import release_memory

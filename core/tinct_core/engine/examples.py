@@ -6,7 +6,7 @@ from itertools import product
 
 from tinct_core.data.buckets import Crop
 from tinct_core.data.captions import mentions
-from tinct_core.data.scan import Picture
+from tinct_core.data.records import Picture
 from tinct_core.engine.chance import generator
 from tinct_core.engine.order import Order
 from tinct_core.job import Data, Job

@@ -9,7 +9,8 @@ import torch
 
 from tinct_core.errors import Refusal
 from tinct_core.gpus import Gpu, visible_gpus
-from tinct_core.job import Hardware, Job, Precision, sides
+from tinct_core.job import Hardware, Job
+from tinct_core.values import Precision, sides
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # A CPU cannot report that its memory ran out, so a forward pass there gets a fixed number of pixels.

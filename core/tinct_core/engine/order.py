@@ -7,7 +7,7 @@ is full, and every picture is seen equally often and counts the same, however un
 from collections.abc import Sequence
 from functools import lru_cache
 
-from tinct_core.data.scan import Picture
+from tinct_core.data.records import Picture
 from tinct_core.engine.chance import generator
 
 

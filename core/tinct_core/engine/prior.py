@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from tinct_core.data.buckets import Size
-from tinct_core.data.scan import Picture
+from tinct_core.data.records import Picture
 from tinct_core.engine.cache import TextCache, entry
 from tinct_core.engine.context import Context
 from tinct_core.engine.hardware import release_memory

@@ -9,11 +9,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from tinct_core import hub
-from tinct_core.catalog import FAMILIES, FamilyEntry
+from tinct_core.catalog import FAMILIES
 from tinct_core.errors import Refusal
-from tinct_core.job import HUB_ID
+from tinct_core.family_entry import FamilyEntry
 from tinct_core.models.header import is_single_file
 from tinct_core.models.source import CONFIG_PATTERNS, Prediction, Source
+from tinct_core.values import HUB_ID
 
 WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(\.(?P<variant>fp16))?(-\d+-of-(?P<shards>\d+))?\.safetensors")
 

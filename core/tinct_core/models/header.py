@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 
 from tinct_core import hub
 from tinct_core.errors import Refusal
-from tinct_core.job import HUB_ID
 from tinct_core.models.source import Place, Source
+from tinct_core.values import HUB_ID
 
 PICKLES = (".ckpt", ".pt", ".pth", ".bin")
 SUFFIXES = (".safetensors", ".gguf", *PICKLES)

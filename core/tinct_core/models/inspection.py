@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tinct_core.catalog import FamilyEntry
 from tinct_core.errors import Refusal
+from tinct_core.family_entry import FamilyEntry
 from tinct_core.job import Model
 from tinct_core.models import single_file
 from tinct_core.models.folder import Folder

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from tinct_core.catalog import FAMILIES, FamilyEntry
+from tinct_core.catalog import FAMILIES
 from tinct_core.errors import Refusal
+from tinct_core.family_entry import FamilyEntry
 from tinct_core.files import sha256
 from tinct_core.models.header import Header, read_header
 

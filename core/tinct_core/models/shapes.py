@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from typing import Any
 
-from tinct_core.catalog import HeaderSizes
+from tinct_core.family_entry import HeaderSizes
 from tinct_core.models.header import Stored
 from tinct_core.models.source import Naming
 

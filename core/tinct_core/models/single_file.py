@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from tinct_core.catalog import FAMILIES, FamilyEntry
+from tinct_core.catalog import FAMILIES
+from tinct_core.family_entry import FamilyEntry
 from tinct_core.models import layouts
 from tinct_core.models.folder import Folder
 from tinct_core.models.header import FP8, Header, stored_under

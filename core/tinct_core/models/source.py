@@ -7,7 +7,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from tinct_core import hub
-from tinct_core.catalog import FAMILIES, FamilyEntry, Sampling
+from tinct_core.catalog import FAMILIES
+from tinct_core.family_entry import FamilyEntry, Sampling
 
 CONFIG_PATTERNS = ["model_index.json", "*config.json", "tokenizer*/*", "*.safetensors.index*.json"]
 

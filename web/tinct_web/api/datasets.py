@@ -7,7 +7,7 @@ from fastapi import APIRouter, Body, Form, UploadFile
 from pydantic import BaseModel, Field
 
 from tinct_core.datasets import Dataset, DatasetContents
-from tinct_core.job import MAX_CAPTION_LENGTH
+from tinct_core.values import MAX_CAPTION_LENGTH
 from tinct_web.api.shared import TheDatasets
 
 router = APIRouter(prefix="/datasets", tags=["data sets"])

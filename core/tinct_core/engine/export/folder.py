@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from tinct_core.catalog import DISTILLED_MARK
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.export.model_file import ModelFile
@@ -17,6 +16,7 @@ from tinct_core.engine.hardware import Device
 from tinct_core.engine.imports import hidden
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.single_file import fits_single_file
+from tinct_core.family_entry import DISTILLED_MARK
 from tinct_core.models.layouts import LAYOUTS
 from tinct_core.runs import Run
 

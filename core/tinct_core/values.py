@@ -1,0 +1,67 @@
+"""The kinds of value that options take."""
+
+import re
+import unicodedata
+from typing import Annotated, Literal
+
+from PIL import ImageColor
+from pydantic import AfterValidator, Field
+
+MAX_CAPTION_LENGTH = 10_000
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+Precision = Literal["fp32", "bf16", "fp16"]
+Rate = Annotated[float, Field(ge=0, le=100)]
+
+
+def single_line(text: str) -> str:
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise ValueError("must not hold line breaks or control characters")
+    return text
+
+
+def _words(text: str) -> str:
+    if not text.split():
+        raise ValueError("must not be blank")
+    return " ".join(text.split())
+
+
+def _possible_path(text: str) -> str:
+    if any(len(name.encode()) > 255 for name in single_line(text).split("/")):
+        raise ValueError("holds a name longer than any file's, which is 255 bytes")
+    return text
+
+
+def _colour(text: str) -> str:
+    if len(ImageColor.getrgb(text)) > 3:
+        raise ValueError("must be opaque")
+    return text
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"is not attention, all-linear or a regular expression: {error}") from None
+    return text
+
+
+def _hub_id(text: str) -> str:
+    if not HUB_ID.fullmatch(text):
+        raise ValueError("must be a Hub id such as owner/name")
+    return text
+
+
+Location = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_possible_path)]
+Prompt = Annotated[str, Field(max_length=MAX_CAPTION_LENGTH), AfterValidator(_words)]
+Colour = Annotated[str, Field(max_length=50), AfterValidator(_colour)]
+HubId = Annotated[str, Field(max_length=200), AfterValidator(_hub_id)]
+Pattern = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_pattern)]
+Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(single_line)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Side = Annotated[int, Field(ge=64, le=4096, multiple_of=32)]
+Sides = Side | Annotated[list[Side], Field(min_length=1, max_length=16)]
+
+
+def sides(resolution: int | list[int]) -> list[int]:
+    return sorted(set(resolution)) if isinstance(resolution, list) else [resolution]

@@ -17,7 +17,12 @@ os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from more, and t
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-layout", action="store_true", help="Train each flow family under every strategy.")
+    parser.addoption("--exhaustive", action="store_true", help="Also run the combinations that others cover pairwise.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.option.exhaustive:
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 def pytest_ignore_collect(collection_path, config):

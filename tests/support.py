@@ -7,6 +7,7 @@ import sys
 import time
 
 import numpy as np
+import pytest
 import tomli_w
 from PIL import Image
 
@@ -37,6 +38,11 @@ def write_parquet(path, captions, image_column="image", caption_column="text", s
     datasets.disable_progress_bars()
     datasets.Dataset.from_dict({image_column: images, caption_column: captions}).to_parquet(str(path))
     return path
+
+
+def cases(every, usual):
+    """Parameters for a test, of which those that are not `usual` run only with --exhaustive."""
+    return [pytest.param(*case, marks=[] if usual(*case) else [pytest.mark.exhaustive]) for case in every]
 
 
 def merged(base, changes):

@@ -8,6 +8,7 @@ import torch
 from tests.engine import ranks
 from tests.support import small_job
 from tinct_core.access import Access
+from tinct_core.engine import stages
 from tinct_core.engine.parallel import launcher
 from tinct_core.engine.stages import execute
 from tinct_core.jobfile import parse_job
@@ -42,9 +43,11 @@ def in_ranks(monkeypatch):
 
 
 @pytest.fixture
-def train(tmp_path, bases, photos, settings):
+def train(request, tmp_path, bases, photos, settings, monkeypatch):
     """Trains a small job in this process, as `tinct train` does. `train.run` is the last run, even a failed one."""
     numbers = itertools.count()
+    if not request.node.get_closest_marker("export", pytest.mark.export(True)).args[0]:
+        monkeypatch.setattr(stages, "_export", lambda run, reporter: None)
 
     def train(family="sd15", into=None, **changes):
         job = parse_job(small_job(bases(family), photos, **changes))

@@ -12,7 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from tinct_core.engine import checkpoint, preview
+from tinct_core.engine import checkpoint, families, preview
 from tinct_core.engine.families.base import Family
 from tinct_core.engine.parallel import choice, launcher, peers, watch
 from tinct_core.engine.parallel.ddp import DataParallel
@@ -21,8 +21,11 @@ from tinct_core.engine.trainee import Trainee
 from tinct_core.engine.update import Updater
 from tinct_core.settings import Settings
 
+FAMILIES = [f"{families.__name__}.{name.partition(':')[0]}" for name in families.CLASSES.values()]
 WARM = multiprocessing.get_context("forkserver")
-WARM.set_forkserver_preload(["tinct_core.engine.stages", "deepspeed", "tests.tiny", "tests.engine.ranks"])
+WARM.set_forkserver_preload(
+    ["tinct_core.engine.stages", "deepspeed", "tests.tiny_flow", *FAMILIES, "tests.engine.ranks"]
+)
 SILENCE = 6
 RUN_RANK = launcher.run_rank
 gc.freeze()  # Or each of the engine's collections would walk through all of the libraries.

@@ -18,6 +18,9 @@ from tinct_core.engine.trainee import build_trainee
 from tinct_core.jobfile import parse_job
 from tinct_core.plan import make_plan
 
+pytestmark = pytest.mark.export(False)
+
+
 TAGS = ["first", "a", "b", "photo of sks", "c", "d"]
 VARIED = {"shuffle_tags": True, "tag_dropout": 0.3, "caption_dropout": 0.2, "crop": "random", "flip": True}
 

@@ -23,6 +23,8 @@ from tinct_core.engine.progress import Reporter
 from tinct_core.engine.trainee import build_trainee
 from tinct_core.runs import Drawn
 
+pytestmark = pytest.mark.export(False)
+
 
 def pictures_in(buckets, repeats=1):
     sizes = [Size(64 + 32 * bucket, 64) for bucket, count in enumerate(buckets) for _ in range(count)]
@@ -120,7 +122,7 @@ def test_a_second_job_encodes_nothing_until_its_content_changes(train, photos, t
     def encoded(**changes):
         images.clear(), texts.clear()
         run = train(**changes)
-        return run, len(images), sum(len(captions) == 1 for _, captions in texts)  # The verifier's come in pairs.
+        return run, len(images), len(texts)
 
     again, *counts = encoded()
     assert counts == [0, 0]

@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from tests.engine.weights import column, relative_error, weights
+from tests.support import cases
 from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.runs import Report
 
@@ -18,8 +19,18 @@ ON_GPU = [pytest.param(precision, "cuda", marks=pytest.mark.gpu) for precision i
 ON_CPU = [(precision, "cpu") for precision in ("fp32", "fp16", "bf16")]
 
 
-@pytest.mark.parametrize(("precision", "device"), ON_CPU + ON_GPU)
-@pytest.mark.parametrize(("family", "kind", "text_encoder"), CASES)
+def is_usual(*case):
+    """Each pair of values meets."""
+    family, kind, text_encoder, precision, _ = case
+    index = CASES.index((family, kind, text_encoder))
+    return (index // 4 + index) % 3 == ["fp32", "fp16", "bf16"].index(precision)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "text_encoder", "precision", "device"),
+    cases([(*case, *each) for case in CASES for each in ON_CPU], is_usual)
+    + [pytest.param(*case, *each.values, marks=pytest.mark.gpu) for case in CASES for each in ON_GPU],
+)
 def test_it_trains_previews_and_verifies(train, family, kind, text_encoder, precision, device):
     # Varied so that each family, method and precision meets both values.
     turn = CASES.index((family, kind, text_encoder)) // 2 + ["fp32", "fp16", "bf16"].index(precision)
@@ -43,6 +54,7 @@ def test_it_trains_previews_and_verifies(train, family, kind, text_encoder, prec
 
 @pytest.mark.parametrize(("precision", "device"), ON_CPU[1:] + ON_GPU)
 @pytest.mark.parametrize("kind", ["lora", "full"])
+@pytest.mark.export(False)
 def test_half_precision_learns_what_fp32_learns(train, kind, precision, device):
     recipe = {
         "method": {"kind": kind, "text_encoder": True},

@@ -1,5 +1,7 @@
 """The flow families, the other adapters, quantisation, EMA and validation, on two real ranks against one process."""
 
+from itertools import product
+
 import pytest
 import torch
 from diffusers import DiffusionPipeline
@@ -8,16 +10,20 @@ from tests.engine.families import FLOW_FAMILIES, entry_of
 from tests.engine.test_matrix import BOUNDS, LAYOUTS, rewound
 from tests.engine.test_training_options import validation
 from tests.engine.weights import column, identical, relative_error, weights
+from tests.support import cases
 from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.runs import Report
 
+pytestmark = pytest.mark.export(False)
+
+
 SGD = {"optimizer": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "steps": 2, "batch_size": 3}
-# Each family shards its weights once. `pytest --every-layout` tries each under all of them, in both methods.
+# Each family shards its weights once.
 CASES = [
     ("sd3", "lora", "zero3"),
     ("sd3", "full", "ddp"),
     ("flux1", "full", "fsdp"),
-    ("flux1", "lora", "zero2+offload"),
+    ("flux1", "lora", "zero2"),
     ("flux2-klein", "lora", "fsdp"),
     ("qwen-image", "full", "zero3"),
     ("z-image", "full", "fsdp"),
@@ -26,17 +32,10 @@ CASES = [
 ]
 
 
-def pytest_generate_tests(metafunc):
-    if "kind" in metafunc.fixturenames and "family" in metafunc.fixturenames:
-        every = [
-            (family, kind, layout)
-            for family in FLOW_FAMILIES
-            for kind in ("lora", "full")
-            for layout in list(LAYOUTS)[:5]
-        ]
-        metafunc.parametrize(("family", "kind", "layout"), every if metafunc.config.option.every_layout else CASES)
-
-
+@pytest.mark.parametrize(
+    ("family", "kind", "layout"),
+    cases(product(FLOW_FAMILIES, ("lora", "full"), list(LAYOUTS)[:5]), lambda *case: case in CASES),
+)
 def test_a_flow_family_learns_on_two_ranks_what_one_process_learns(train, family, kind, layout):
     job = {
         "family": family,
@@ -63,6 +62,7 @@ def test_a_flow_family_learns_on_two_ranks_what_one_process_learns(train, family
         ("z-image", "dora", "int8", "prodigy", "ddp", "fp32"),
     ],
 )
+@pytest.mark.export(True)
 def test_the_other_options_are_the_same_on_two_ranks_and_resume_there(
     train, base, method, quantize, optimizer, layout, precision
 ):
@@ -92,6 +92,7 @@ ON_GPU = [pytest.param(precision, marks=pytest.mark.gpu) for precision in ("bf16
 
 @pytest.mark.parametrize("precision", ["cpu", *ON_GPU])
 @pytest.mark.parametrize("name", FLOW_FAMILIES)
+@pytest.mark.export(True)
 def test_a_full_fine_tune_with_class_pictures_runs_in_stock_diffusers(train, name, precision):
     if precision == "cpu":
         precision = ("bf16", "fp16")[FLOW_FAMILIES.index(name) % 2]

@@ -69,7 +69,7 @@ def test_machines_that_differ_are_refused_and_can_be_put_right(machines, tmp_pat
     (tmp_path / "photos-1" / "0.txt").write_text("another caption")
     for end in machines(second={"seed": 1}, train=SGD):
         assert end.startswith("Refusal: seed: differs: 0 on machine 0, 1 on machine 1")
-        assert "data: differs: 5 pictures" in end
+        assert "data: differs: 5 file(s)" in end
         assert "model" not in end
     (tmp_path / "photos-1" / "0.txt").write_text("sks toy, view 0")
     assert machines(train=SGD) == ["done"] * 2

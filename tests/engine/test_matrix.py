@@ -1,4 +1,4 @@
-"""Every strategy on two real ranks, against one process. `pytest -n0 -s` prints the figures of docs/hardware.md."""
+"""Every strategy on two real ranks, against one process. With `-n0 -s` it prints docs/hardware.md's figures."""
 
 import shutil
 
@@ -7,9 +7,12 @@ import torch
 
 from tests.engine import ranks
 from tests.engine.weights import column, identical, relative_error, weights
-from tests.support import write_photos
+from tests.support import cases, write_photos
 from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.runs import Report
+
+pytestmark = pytest.mark.export(False)
+
 
 LAYOUTS = {
     "ddp": {"strategy": "ddp"},
@@ -49,7 +52,7 @@ def rewound(run, name):
     """A copy of the run, as if it had been killed before its last checkpoint."""
     copy = shutil.copytree(run.path, run.path.with_name(name))
     shutil.rmtree(copy / "checkpoints" / latest_checkpoint(run).path.name)
-    shutil.rmtree(copy / "output")
+    shutil.rmtree(copy / "output", ignore_errors=True)
     return name
 
 
@@ -64,8 +67,16 @@ def reference(train):
     return lambda job: REFERENCES.get(repr(job)) or REFERENCES.setdefault(repr(job), train(**job))
 
 
-@pytest.mark.parametrize(("optimizer", "precision"), COLUMNS)
-@pytest.mark.parametrize("layout", LAYOUTS)
+def is_usual(layout, optimizer, precision):
+    """Each stage meets both half precisions, with offload or without. test_flow_matrix.py has FSDP in bf16."""
+    return precision == "fp32" or (precision == "fp16") == (
+        layout in ("fsdp", "zero1+offload", "zero2", "zero3+offload")
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "optimizer", "precision"), cases([(each, *column) for each in LAYOUTS for column in COLUMNS], is_usual)
+)
 def test_two_ranks_learn_what_one_process_learns(train, reference, class_photos, layout, optimizer, precision):
     # A Latin square: each layout and each column meets each recipe.
     row, turn = list(LAYOUTS).index(layout), COLUMNS.index((optimizer, precision))
@@ -85,7 +96,7 @@ def test_two_ranks_learn_what_one_process_learns(train, reference, class_photos,
     report = run.read(Report)
     got = {"strategy": report.strategy, "offload": report.offload, "devices": report.world_size}
     assert got == {"offload": False, "devices": 2, **LAYOUTS[layout]}
-    assert (report.precision, report.verified, report.failed_previews) == (precision, True, [])
+    assert (report.precision, report.failed_previews) == (precision, [])
     assert len(list(run.samples.iterdir())) == 2
 
 
@@ -119,11 +130,13 @@ def test_resume_is_bit_exact(train, layout):
 
 @pytest.mark.parametrize("kind", ["lora", "full"])
 @pytest.mark.parametrize(("first", "then"), [("zero3", None), (None, "fsdp"), ("ddp", "zero2+offload")])
+@pytest.mark.export(True)
 def test_a_run_continues_under_another_layout(train, reference, kind, first, then):
     def hardware(layout):
         return {**LAYOUTS[layout], "devices": 2} if layout else {}
 
     job = recipe("sd15", kind, True, False, {**ADAMW, "schedule": "constant", "steps": 5})
+    job["output"] = {"single_file": False} if kind == "full" else {}
     train(**{**job, "train": {**job["train"], "steps": 2}}, into="moved", hardware=hardware(first))
     moved = train(**job, into="moved", hardware=hardware(then))
     error = relative_error(moved, reference(job))
@@ -145,6 +158,7 @@ def test_8_bit_adamw_is_near_adamw_and_moves_between_one_process_and_ddp(train, 
 @pytest.mark.parametrize(
     ("layout", "precision"), [("ddp", "bf16"), ("zero2+offload", "fp16"), ("zero3", "bf16"), ("fsdp", "fp16")]
 )
+@pytest.mark.export(True)
 def test_on_the_gpus_that_are_there(train, reference, layout, precision):
     job = recipe("sdxl", "full", True, False, SGD)
     hardware = {**LAYOUTS[layout], "devices": min(2, torch.cuda.device_count()), "precision": precision}

@@ -110,6 +110,7 @@ def test_a_stored_layer_is_small_near_its_weight_and_keeps_no_copy_for_the_backw
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("quantize", CODECS)
+@pytest.mark.export(False)
 def test_a_quantised_base_learns_nearly_the_same_and_offloading_it_changes_nothing(train, quantize, device):
     job = {
         "family": "flux1",
@@ -146,6 +147,7 @@ def test_a_dora_from_a_quantised_base_does_to_the_plain_base_what_it_did_in_trai
     torch.testing.assert_close(gains(stock.transformer), trained, atol=2e-6, rtol=0)
 
 
+@pytest.mark.export(False)
 def test_a_doras_start_does_not_depend_on_the_precision(train):
     run = train("flux1", model={"quantize": "nf4"}, method={"kind": "dora"}, train={"steps": 1})
     starts = [

@@ -22,6 +22,9 @@ from tinct_core.errors import Failure, Lost, Stopped
 from tinct_core.runs import Drawn, Report
 from tinct_core.topology import Topology
 
+pytestmark = pytest.mark.export(False)
+
+
 PREVIEWS = {"prompts": ["a"], "steps": 1, "every": 2}
 
 
@@ -57,6 +60,7 @@ def test_accumulation_under_deepspeed_is_what_was_asked(train, in_ranks, tmp_pat
 
 
 @pytest.mark.parametrize("layout", ["ddp", "zero3"])
+@pytest.mark.export(True)
 def test_slow_caching_previews_and_disks_time_no_collective_out(train, in_ranks, tmp_path, layout):
     in_ranks(ranks.dawdle, tmp_path / "notes")
     run = train(train={"checkpoint_every": 1}, samples=PREVIEWS, hardware=two(layout))
@@ -147,6 +151,7 @@ def test_when_one_rank_runs_out_of_memory_all_start_again_with_less(train, in_ra
 @pytest.mark.parametrize(
     ("layout", "victim", "where"), [("ddp", 0, "denoise"), ("fsdp", 1, "denoise"), ("zero3", 0, "decode")]
 )
+@pytest.mark.export(True)
 def test_a_preview_that_fails_on_one_rank_never_loses_the_run(train, in_ranks, layout, victim, where):
     in_ranks(ranks.fail_preview, victim, where)
     run = train(samples=PREVIEWS, hardware=two(layout))

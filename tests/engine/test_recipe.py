@@ -16,6 +16,9 @@ from tinct_core.engine.trainee import Trainee, build_trainee
 from tinct_core.job import Train
 from tinct_core.runs import Report
 
+pytestmark = pytest.mark.export(False)
+
+
 # Adam and clipping would both hide a wrong gradient scale.
 PLAIN_SGD = {"optimizer": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "weight_decay": 0}
 
@@ -87,6 +90,7 @@ def test_clipping_bounds_the_update_and_sgd_follows_the_gradient(train):
     assert update(clipped).norm() == pytest.approx(0.05 * 0.01, rel=1e-2)
 
 
+@pytest.mark.export(True)
 def test_each_text_encoder_has_its_own_rate_and_zero_leaves_one_untouched(train, bases):
     def tuned(rates):
         method, options = {"kind": "full", "text_encoder": True}, {**PLAIN_SGD, "steps": 1}
@@ -120,6 +124,7 @@ def test_clip_skip_reads_the_normalised_earlier_layer(train):
     torch.testing.assert_close(skipped, family.pipeline.encode_prompt("a dog", "cpu", 1, False)[0])
 
 
+@pytest.mark.export(True)
 def test_attention_targets_leave_out_the_feed_forward_layers(train):
     attention, linear = (set(adapter(train(method={"targets": each}))) for each in ("attention", "all-linear"))
     assert attention < linear

@@ -19,6 +19,9 @@ from tinct_core.errors import Refusal
 from tinct_core.files import sha256
 from tinct_core.job import Train
 
+pytestmark = pytest.mark.export(False)
+
+
 ARGUMENTS = {
     "adafactor": {"beta1": 0.5, "scale_parameter": True},
     "prodigy": {"d0": 1e-3, "d_coef": 20, "use_bias_correction": True, "betas": [0.5, 0.9]},
@@ -28,6 +31,7 @@ ARGUMENTS = {
 
 
 @pytest.mark.parametrize("optimizer", ARGUMENTS)
+@pytest.mark.export(True)
 def test_everything_resumes_exactly(train, optimizer):
     options = {
         "optimizer": optimizer,
@@ -109,6 +113,7 @@ def test_the_jobs_timestep_options_reach_the_objective(bases, options, median):
     assert loader(bases, "sd3")("vae").objective(Train(**options)).timestep_at(0.5, (4, 8, 8)) == pytest.approx(median)
 
 
+@pytest.mark.export(True)
 def test_the_export_and_the_previews_are_the_running_mean_and_training_is_unchanged(train, tmp_path):
     options = {"steps": 4, "learning_rate": 1e-2, "checkpoint_every": 1, "keep_checkpoints": 9}
     job = {

@@ -64,7 +64,7 @@ def test_dropped_photos_come_back_as_a_lora_that_diffusers_loads(page, server, b
     assert page.locator("img[src=x]").count() == 0
 
     with page.expect_download() as download:
-        page.get_by_role("link", name=".safetensors").click()
+        page.locator("#downloads").get_by_role("link", name=".safetensors").click()
     download.value.save_as(tmp_path / "lora.safetensors")
     pipeline = DiffusionPipeline.from_pretrained(bases("sd15"))
     pipeline.load_lora_weights(tmp_path, weight_name="lora.safetensors")

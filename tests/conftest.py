@@ -28,8 +28,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` must work where the service's libraries are not installed."""
-    is_test = collection_path.name.startswith("test_") and collection_path.parent.name != "engine"
-    return (config.option.markexpr == "gpu" and is_test) or None
+    is_test = collection_path.name.startswith("test_") and collection_path.suffix == ".py"
+    return (config.option.markexpr == "gpu" and is_test and "mark.gpu" not in collection_path.read_text()) or None
 
 
 def pytest_configure(config):

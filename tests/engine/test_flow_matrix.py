@@ -18,16 +18,16 @@ pytestmark = pytest.mark.export(False)
 
 
 SGD = {"optimizer": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "steps": 2, "batch_size": 3}
-# Each family shards its weights once.
+# Each family shards its weights, here or in the next test.
 CASES = [
-    ("sd3", "lora", "zero3"),
+    ("sd3", "lora", "zero1"),
     ("sd3", "full", "ddp"),
     ("flux1", "full", "fsdp"),
     ("flux1", "lora", "zero2"),
     ("flux2-klein", "lora", "fsdp"),
     ("qwen-image", "full", "zero3"),
     ("z-image", "full", "fsdp"),
-    ("z-image", "lora", "zero1"),
+    ("z-image", "lora", "zero3"),
     ("krea2", "lora", "zero3"),
 ]
 

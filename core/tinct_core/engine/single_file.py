@@ -1,6 +1,5 @@
 """Reading one part from a single file, and writing a whole pipeline as one."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from tinct_core.engine.namings import READERS, WRITERS
 from tinct_core.engine.storage import kept_in_fp32
+from tinct_core.engine.tensor_files import save_reproducibly
 from tinct_core.errors import Failure
 from tinct_core.models.header import stored_in, stored_under
 from tinct_core.models.layouts import LAYOUTS, V_PREDICTION_KEY, ZERO_TERMINAL_SNR_KEY
@@ -84,18 +83,4 @@ def write_single_file(pipeline: Any, family: str, path: Path, metadata: Mapping[
     markers = {V_PREDICTION_KEY: velocity, ZERO_TERMINAL_SNR_KEY: scheduler.get("rescale_betas_zero_snr")}
     tensors |= {key: torch.empty(0) for key, applies in markers.items() if applies}
     stated = {"format": "pt", "modelspec.prediction_type": "v" if velocity else "epsilon"}
-    path.touch()
-    mode = path.stat().st_mode  # safetensors would leave it readable by its owner alone.
-    save_file(tensors, path, {**(metadata or {}), **stated})
-    path.chmod(mode)
-    _sort_metadata(path)
-
-
-def _sort_metadata(path: Path) -> None:
-    """safetensors writes it in a random order. In any order it has the same length."""
-    with path.open("r+b") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-        file.seek(8)
-        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))
+    save_reproducibly(tensors, path, {**(metadata or {}), **stated})

@@ -1,6 +1,5 @@
 """An adapter, as one file."""
 
-import json
 import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tinct_core.engine.adapters.dora import for_plain_base, row_norms
@@ -20,6 +19,7 @@ from tinct_core.engine.export.reader import patch
 from tinct_core.engine.families.base import PEFT_LAYOUT, Family, LoraLayout
 from tinct_core.engine.hardware import Device
 from tinct_core.engine.loading import ModelFiles
+from tinct_core.engine.tensor_files import save_reproducibly
 from tinct_core.engine.trainee import Trainee, assemble
 from tinct_core.runs import Run
 
@@ -38,7 +38,7 @@ class AdapterFile(Format):
         trainee.use_weights(self.learned(trainee, checkpoint).items())
         # A LoRA that was continued has its own rank and alpha, whatever the job says.
         usual = statistics.mode((layer.r["default"], round(_alpha(layer), 6)) for _, layer in adapter_layers(trainee))
-        path.write_bytes(_serialise(self._tensors(trainee), adapter_metadata(self.run, checkpoint.step, *usual)))
+        save_reproducibly(self._tensors(trainee), path, adapter_metadata(self.run, checkpoint.step, *usual))
 
     def _layout(self, family: Family) -> LoraLayout:
         return family.lora_layout
@@ -166,12 +166,3 @@ def _as_if_fp32(models: list[nn.Module]) -> Iterator[None]:
     yield
     for parameter, data in stored.items():
         parameter.data = data
-
-
-def _serialise(tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> bytes:
-    """safetensors writes metadata in a random order. Here the same weights always give the same file."""
-    plain = save(tensors)
-    end = 8 + int.from_bytes(plain[:8], "little")
-    header = json.dumps({"__metadata__": metadata, **json.loads(plain[8:end])}, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    return len(header).to_bytes(8, "little") + header + plain[end:]

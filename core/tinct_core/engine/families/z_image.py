@@ -26,8 +26,11 @@ class ZImage(flow.FlowFamily):
     def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
         # The model's time runs from noise to the picture, so its velocity points the other way too.
         elapsed = (FLOW_TIMESTEPS - timesteps) / FLOW_TIMESTEPS
-        clips = self.pipeline.transformer(list(latents[:, :, None]), elapsed, _unpadded(text)).sample
-        return -torch.stack(clips)[:, :, 0]
+        transformer = self.pipeline.transformer
+        # Stacked before any wrapper sees it: ZeRO-3 counts a module's outputs, and ranks' shares can differ in size.
+        with transformer.register_forward_hook(lambda _, given, output: torch.stack(output.sample), prepend=True):
+            clips: Tensor = transformer(list(latents[:, :, None]), elapsed, _unpadded(text))
+        return -clips[:, :, 0]
 
     def sample(self, text: Conditioning, noise: Tensor, guidance: float, **arguments: Any) -> Tensor:
         prompt, negative = _unpadded(text)

@@ -50,7 +50,7 @@ class KnownBase:
     mark: str | None = None
     """A key that its single file has, and those of other shapes listed after it do not."""
     named: str | None = None
-    """A pattern for the `_words` of a file's name, which tells it from the first base with the same keys."""
+    """A pattern for `words_of` a file's name, which tells it from the first base with the same keys."""
 
 
 @dataclass(frozen=True)

@@ -50,10 +50,16 @@ def unpack(field: str, archive: Path | IO[bytes], folder: Path) -> None:
                     raise Refusal.of(field, "the zip has a password; make one without")
                 with zipped.open(member) as content:
                     store_file(field, name, content, folder)
-    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, UnicodeError) as error:
-        raise Refusal.of(field, f"the zip cannot be unpacked ({error}); make it again") from None
-    except OSError as error:
-        if error.errno:  # The disk's, and not bzip2's.
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        lzma.LZMAError,
+        EOFError,
+        NotImplementedError,
+        UnicodeError,
+        OSError,
+    ) as error:
+        if isinstance(error, OSError) and error.errno:  # The disk's, and not bzip2's.
             raise
         raise Refusal.of(field, f"the zip cannot be unpacked ({error}); make it again") from None
 

@@ -74,15 +74,15 @@ def _read(path: Path) -> Facts | BadPicture:
         size, small = glance(path)
     except BadPicture as error:
         return BadPicture(*error.args)  # Without the traceback, which would hold on to the pixels.
-    least, most = np.asarray(small.getchannel("A")).min(), np.asarray(small.getchannel("A")).max()
+    alpha = np.asarray(small.getchannel("A"))
     on_black = Image.alpha_composite(Image.new("RGBA", small.size, "black"), small).convert("RGB")
     return Facts(
         sha256=sha256(path),
         size=size,
         look=_look(on_black, size),
-        has_alpha=bool(least < 255),
+        has_alpha=bool(alpha.min() < 255),
         is_black=on_black.getbbox() is None,
-        is_clear=bool(most == 0),
+        is_clear=not alpha.any(),
         is_grey=bool(np.ptp(np.asarray(on_black), axis=2).mean() < 4),
     )
 

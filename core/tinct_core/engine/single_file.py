@@ -46,7 +46,7 @@ def fill_from_file(module: torch.nn.Module, path: Path, place: Place, dtype: tor
             f"{path.name} has {len(surplus)} weights that the config of its denoiser has no place for, such as "
             f"{surplus[0]}; set model.parts to a diffusers folder or Hub id of this very model."
         )
-    kept = set(map(id, kept_in_fp32(module)))  # As `from_pretrained` keeps them.
+    kept = kept_in_fp32(module)  # As `from_pretrained` keeps them.
     dtypes = {name: torch.float32 for name, each in module.named_parameters() if id(each) in kept}
     weights = {
         name: found[name].reshape(empty.shape).to(dtypes.get(name, dtype)).contiguous()

@@ -128,17 +128,17 @@ def for_inference(
 ) -> None:
     """The whole model computes on `place` in `dtype`, without its bulk ever being held in that format."""
     store_blocks(model, place, dtype, quantize, on_host=on_host)
-    kept = set(map(id, kept_in_fp32(model)))
+    kept = kept_in_fp32(model)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(place, torch.float32 if id(parameter) in kept else dtype)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(place)
 
 
-def kept_in_fp32(model: nn.Module) -> list[nn.Parameter]:
-    """The few weights that the model's authors say half precision would spoil."""
+def kept_in_fp32(model: nn.Module) -> set[int]:
+    """The ids of the few weights that the model's authors say half precision would spoil."""
     names = set(getattr(model, "_keep_in_fp32_modules", None) or ())
-    return [each for name, each in model.named_parameters() if not names.isdisjoint(name.split("."))]
+    return {id(each) for name, each in model.named_parameters() if not names.isdisjoint(name.split("."))}
 
 
 def fits(size: float, place: torch.device) -> bool:

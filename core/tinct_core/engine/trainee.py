@@ -33,7 +33,7 @@ class Trainee(nn.Module):
         # Layers that a full fine-tune leaves frozen still run, and must take their neighbours' format.
         # By id: FSDP replaces the parameters, and a reference here would keep the whole of each on the device.
         self._beside_trained = {id(each) for part in trained_whole for each in family.part(part).parameters()}
-        self._kept_in_fp32 = {id(each) for part in self.children() for each in kept_in_fp32(part)}
+        self._kept_in_fp32 = {each for part in self.children() for each in kept_in_fp32(part)}
         self.training_adapter = FrozenAdapter()
         self.eval()
 

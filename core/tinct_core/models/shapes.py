@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from typing import Any
 
-from tinct_core.family_entry import HeaderSizes
+from tinct_core.family_entry import Config, HeaderSizes
 from tinct_core.models.header import Stored
 from tinct_core.models.source import Naming
 
-Config = Mapping[str, Any]
 Expected = Iterator[tuple[str, tuple[int, ...] | None]]
 """Tensors' names and their first dimensions. None is for a tensor that only a larger model has."""
 

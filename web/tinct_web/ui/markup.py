@@ -9,6 +9,7 @@ from tinct_core.runs import Artifact
 from tinct_web.api.shared import PREFIX
 
 PREVIEWS_SHOWN = 48
+VERIFIED = "<p>✓ Verified: the file predicts what the trained weights do.</p>"
 
 
 def error(text: str) -> str:
@@ -37,15 +38,13 @@ def downloads(run: SubmittedRun, job: JobView) -> str:
     ]
     if len(links) < len(files):
         links.append(_link(f"{PREFIX}/jobs/{run.id}/output.zip", f"{job.name}.zip", sum(file.size for file in files)))
-    verdict = (
-        "<p>✓ Verified: the file predicts what the trained weights do.</p>" if job.verified else error("Not verified.")
-    )
+    verdict = VERIFIED if job.verified else error("Not verified.")
     return f"<h4>Download</h4>{verdict}<ul>{''.join(reversed(links))}</ul>"
 
 
 def exports(files: list[Artifact], run: SubmittedRun) -> str:
     links = [_link(_url(run, file), file.path.removeprefix("exports/"), file.size) for file in reversed(files)]
-    return f"<p>✓ Verified: the file predicts what the trained weights do.</p><ul>{''.join(links)}</ul>"
+    return f"{VERIFIED}<ul>{''.join(links)}</ul>"
 
 
 def previews(run: SubmittedRun) -> str:

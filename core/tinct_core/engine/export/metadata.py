@@ -1,4 +1,4 @@
-"""The metadata by which A1111, ComfyUI's add-ons and model managers know an adapter."""
+"""The metadata by which A1111, ComfyUI's add-ons and model managers know a file."""
 
 import json
 from collections import Counter
@@ -8,17 +8,24 @@ from tinct_core.runs import Run
 TAGS_KEPT = 1000
 
 
+def modelspec(run: Run, kind: str = "") -> dict[str, str]:
+    job, base = run.job, run.manifest.base
+    return {
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": base.entry.modelspec[base.prediction == "v_prediction"] + kind,
+        "modelspec.implementation": base.entry.implementation,
+        "modelspec.title": job.name,
+        "modelspec.resolution": f"{job.side}x{job.side}",
+    }
+
+
 def adapter_metadata(run: Run, step: int, rank: int, alpha: float) -> dict[str, str]:
     job, base = run.job, run.manifest.base
     velocity = base.prediction == "v_prediction"
     tags = Counter(tag.strip() for each in run.manifest.pictures for tag in each.caption.split(",") if tag.strip())
     fields = {
         "format": "pt",
-        "modelspec.sai_model_spec": "1.0.0",
-        "modelspec.architecture": f"{base.entry.modelspec[velocity]}/lora",
-        "modelspec.implementation": base.entry.implementation,
-        "modelspec.title": job.name,
-        "modelspec.resolution": f"{job.side}x{job.side}",
+        **modelspec(run, "/lora"),
         "modelspec.prediction_type": base.prediction and ("v" if velocity else "epsilon"),
         "ss_base_model_version": base.entry.kohya_version[velocity],
         "ss_v2": base.entry.kohya_version[velocity].startswith("sd_v2"),

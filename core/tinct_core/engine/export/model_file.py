@@ -10,6 +10,7 @@ from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from
 from safetensors.torch import load_file
 
 from tinct_core.engine.checkpoint import Checkpoint
+from tinct_core.engine.export.metadata import modelspec
 from tinct_core.engine.export.whole import WholeModel
 from tinct_core.engine.families.base import Family
 from tinct_core.engine.single_file import write_single_file
@@ -22,16 +23,8 @@ class ModelFile(WholeModel):
         return f"{self.run.job.name}.safetensors"
 
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
-        job, base = self.run.job, self.model.base
-        metadata = {
-            "modelspec.sai_model_spec": "1.0.0",
-            "modelspec.architecture": base.entry.modelspec[base.prediction == "v_prediction"],
-            "modelspec.implementation": base.entry.implementation,
-            "modelspec.title": job.name,
-            "modelspec.resolution": f"{job.side}x{job.side}",
-        }
         family = self.trained(checkpoint, vae=self.model.stored_dtype("vae"))
-        write_single_file(family.pipeline, base.family, path, metadata)
+        write_single_file(family.pipeline, self.model.base.family, path, modelspec(self.run))
 
     def load(self, path: Path) -> Family:
         dtype = self.dtype

@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -109,6 +110,31 @@ def start_server(tmp_path, bases, redis_on_path):
     yield start
     for server in servers:
         server.close()
+
+
+@pytest.fixture
+def queue(settings, redis_on_path):
+    """On the test's own home and Redis, with no worker."""
+    from tinct_cli.private_redis import private_redis
+    from tinct_core.queue import JobQueue
+
+    with private_redis(settings) as (url, _):
+        yield JobQueue(replace(settings, redis_url=url, allowed_paths=(settings.home.parent.parent,)))
+
+
+@pytest.fixture
+def app(queue):
+    from tinct_web.app import create_app
+
+    return create_app(queue.settings, "a-token")
+
+
+@pytest.fixture
+def api(app):
+    """A client of the web app in this process, with no worker."""
+    from starlette.testclient import TestClient
+
+    return TestClient(app, headers={"Authorization": "Bearer a-token"})
 
 
 @pytest.fixture(scope="session")

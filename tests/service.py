@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from contextlib import suppress
 from urllib.parse import parse_qs, urlsplit
 
 import httpx2
@@ -19,6 +20,26 @@ def alive(processes):
             return False
 
     return [process for process in processes if lives(process)]
+
+
+def on_two_cores():
+    """Workers share their cores out among their devices, and the count of threads decides the last bit of a sum."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+
+
+def running(root, word):
+    """The process's descendants whose command line holds `word`, oldest first."""
+    found = []
+    for process in alive(psutil.Process(root.pid).children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * (word in " ".join(process.cmdline()))
+    return sorted(found, key=lambda process: (process.create_time(), process.pid))
+
+
+def send(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def upload(api, folder):
@@ -41,6 +62,14 @@ class Client:
     def job(self, id):
         return self.api.get(f"/api/v1/jobs/{id}").json()
 
+    def act(self, id, action, body=None):
+        response = self.api.post(f"/api/v1/jobs/{id}/{action}", json=body)
+        assert response.is_success, response.text
+        return response.json()
+
+    def log(self, id):
+        return self.api.get(f"/api/v1/jobs/{id}/logs").text
+
     def wait_until_ended(self, id):
         wait_for(lambda: self.job(id)["status"] not in ("queued", "running"), 180)
         return self.job(id)
@@ -59,6 +88,7 @@ class Server(Client):
             stdout=subprocess.PIPE,
             text=True,
             process_group=0,
+            preexec_fn=on_two_cores,
         )
         self.link = self.process.stdout.readline().removeprefix("Open ").strip()
         assert self.link, "`tinct up` ended without a link"
@@ -70,9 +100,7 @@ class Server(Client):
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def running(self, word):
-        """The descendants whose command line holds `word`, oldest first."""
-        found = [process for process in alive(self.descendants()) if word in " ".join(process.cmdline())]
-        return sorted(found, key=lambda process: process.pid)
+        return running(self.process, word)
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)

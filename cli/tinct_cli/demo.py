@@ -7,7 +7,6 @@ from tinct_core.datasets import Datasets
 from tinct_core.errors import Failure
 from tinct_core.job import DATASET_PREFIX
 from tinct_core.jobfile import parse_job
-from tinct_core.jobs import ENDED
 from tinct_core.processes import python_module, spawn, stop
 from tinct_core.queue import JobQueue
 
@@ -19,7 +18,8 @@ PHOTO = "media_assets/images/cheetah1.jpg"  # Among Gradio's sample files.
 
 def queue_demo(queue: JobQueue) -> None:
     """Does nothing if the demo is still under way from the last start."""
-    if any(run.state.name == NAME and run.state.status not in ENDED for run in queue.jobs.all()):
+    queue.jobs.mend_line()
+    if any(state.name == NAME for _, state in queue.jobs.active()):
         return
     base = queue.settings.folder("models") / NAME
     if not base.exists():

@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
+from tinct_cli import remote
+from tinct_cli.remote import DEFAULT_PORT, AsJson, JobFile
 from tinct_core.errors import Failure, Refusal
 from tinct_core.settings import Settings
 
 FAILED, REFUSED = 1, 2
-DEFAULT_PORT = 7860
 
 app = typer.Typer(
     help="Fine-tune diffusion image models: photos in, a verified model out.",
@@ -20,8 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(remote.app)
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job file.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")]
 Devices = Annotated[int | None, typer.Option(min=1, help="How many devices to use. Default: every GPU, or one CPU.")]
@@ -41,25 +42,37 @@ def up(
 
 
 @app.command()
-def web(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
+def web(
+    host: Host = "127.0.0.1",
+    port: Port = DEFAULT_PORT,
+    listener: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
     """Run the web app against TINCT_REDIS_URL."""
     from tinct_cli.up import run_web
 
-    run_web(Settings.from_environment(), host, port)
+    run_web(Settings.from_environment(), host, port, listener)
 
 
 @app.command()
-def worker(devices: Devices = None) -> None:
+def worker(
+    devices: Devices = None,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            envvar="TINCT_ADDRESS", help="Where other machines reach this one. Default: the address that reaches Redis."
+        ),
+    ] = None,
+) -> None:
     """Train the jobs in TINCT_REDIS_URL's queue."""
     from tinct_worker.worker import work
 
-    work(Settings.from_environment(), devices)
+    work(Settings.from_environment(), devices, address)
 
 
 @app.command()
 def check(
     job_file: JobFile,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     preview: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each picture as the model sees it.")
     ] = None,
@@ -96,20 +109,6 @@ def export(
     from tinct_cli.export import export_step
 
     export_step(Settings.from_environment(), run, step)
-
-
-@app.command()
-def submit(
-    job_file: JobFile,
-    server: Annotated[
-        str, typer.Option(metavar="URL", envvar="TINCT_SERVER", help="The server's address.")
-    ] = f"http://127.0.0.1:{DEFAULT_PORT}",
-    follow: Annotated[bool, typer.Option("--follow", help="Print the log until the job ends.")] = False,
-) -> None:
-    """Upload the job's local pictures and queue it."""
-    from tinct_cli.submit import submit_job
-
-    submit_job(Settings.from_environment(), job_file, server, follow=follow)
 
 
 @app.command("import", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})

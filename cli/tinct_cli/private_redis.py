@@ -7,11 +7,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
 from redis import Redis, RedisError
 
+from tinct_cli.children import Child
 from tinct_cli.conda import ensure_program
 from tinct_core.errors import Failure, Refusal
 from tinct_core.files import locked
@@ -34,7 +36,7 @@ def find_server(tools: Path) -> Path:
 
 
 @contextmanager
-def private_redis(settings: Settings) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+def private_redis(settings: Settings) -> Iterator[tuple[str, Child]]:
     """Yields the server's URL and its process."""
     data = settings.folder("redis")
     with ExitStack() as stack:
@@ -44,19 +46,40 @@ def private_redis(settings: Settings) -> Iterator[tuple[str, subprocess.Popen[by
             raise Refusal.of("TINCT_HOME", f"another `tinct up` is using {settings.home}; stop it first") from None
         # Not under the home: a socket's path holds about 100 bytes at most.
         socket = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tinct-", dir="/tmp"))) / "redis.sock"
-        command: list[str | Path] = [find_server(settings.folder("tools")), "--port", "0", "--save", ""]
-        command += ["--unixsocket", socket, "--unixsocketperm", "600", "--appendonly", "yes"]
-        with (data / "server.log").open("wb") as log:
-            server = spawn(command, when_orphaned=signal.SIGTERM, cwd=data, stdout=log, stderr=subprocess.STDOUT)
-        stack.callback(stop, server, SECONDS_TO_STOP)
+        start = partial(_start, find_server(settings.folder("tools")), data, socket)
+        yield _url(socket), stack.enter_context(Child("Redis", start, SECONDS_TO_STOP))
 
-        url = f"unix://{quote(str(socket))}"
+
+def _start(program: Path, data: Path, socket: Path) -> subprocess.Popen[bytes]:
+    """If it cannot load or write its file, it starts without: the run folders hold all that matters."""
+    command: list[str | Path] = [
+        program,
+        "--port",
+        "0",
+        "--save",
+        "",
+        "--unixsocket",
+        socket,
+        "--unixsocketperm",
+        "600",
+    ]
+    for persistent in ("yes", "no"):
+        data.mkdir(mode=0o700, exist_ok=True)
+        with (data / "server.log").open("wb") as log:
+            options = {"cwd": data, "stdout": log, "stderr": subprocess.STDOUT}
+            server = spawn([*command, "--appendonly", persistent], when_orphaned=signal.SIGTERM, **options)
         deadline = time.monotonic() + SECONDS_TO_START
-        while not (socket.exists() and _answers(url)):
-            if server.poll() is not None or time.monotonic() > deadline:
-                raise Failure(f"Redis did not start:\n{last_lines(data / 'server.log', 5)}")
+        while server.poll() is None and time.monotonic() < deadline:
+            if socket.exists() and _answers(_url(socket)):
+                return server
             time.sleep(0.05)
-        yield url, server
+        stop(server, 0)
+        shutil.rmtree(data / "appendonlydir", ignore_errors=True)
+    raise Failure(f"Redis did not start:\n{last_lines(data / 'server.log', 5)}")
+
+
+def _url(socket: Path) -> str:
+    return f"unix://{quote(str(socket))}"
 
 
 def _answers(url: str) -> bool:

@@ -3,63 +3,71 @@
 import logging
 import os
 import signal
+import socket
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from urllib.parse import urlencode
 
+from tinct_cli.children import Child
 from tinct_cli.demo import queue_demo
 from tinct_cli.private_redis import private_redis
-from tinct_core.errors import Failure
-from tinct_core.processes import python_module, spawn, stop
+from tinct_core.processes import python_module, spawn
 from tinct_core.queue import JobQueue
 from tinct_core.settings import Settings
 from tinct_web.auth import SIGN_IN, ensure_token
 from tinct_web.server import address, listen, serve
-from tinct_worker.devices import find_devices
+from tinct_worker.devices import chosen_gpus
 from tinct_worker.worker import SECONDS_TO_STOP
 
 log = logging.getLogger(__name__)
 
 
-def run_web(settings: Settings, host: str, port: int) -> None:
-    JobQueue(settings).require_redis()
+def run_web(settings: Settings, host: str, port: int, inherited: int | None) -> None:
+    """`inherited` is the descriptor of a socket that already listens."""
     token = ensure_token(settings)
-    with listen(host, port) as listener, suppress(KeyboardInterrupt):
+    if inherited is None:
+        JobQueue(settings).require_redis()
+    listener = listen(host, port) if inherited is None else socket.socket(fileno=inherited)
+    with listener, suppress(KeyboardInterrupt):
         _interrupt_on_termination()
-        # No link with the token here: this output usually ends up in a service's log.
-        where = "TINCT_TOKEN" if settings.token else f"the token in {settings.token_file}"
-        print(f"Tinct is at {address(listener)}. Sign in with {where}.", flush=True)
-        serve(settings, token, listener, None)
+        if inherited is None:
+            # No link with the token here: this output usually ends up in a service's log.
+            where = "TINCT_TOKEN" if settings.token else f"the token in {settings.token_file}"
+            print(f"Tinct is at {address(listener)}. Sign in with {where}.", flush=True)
+        serve(settings, token, listener)
 
 
 def run_everything(settings: Settings, host: str, port: int, devices: int | None, *, demo: bool) -> None:
-    find_devices(devices)  # Refused here, and not by the worker once all else has started.
+    chosen_gpus(devices)  # Refused here, and not by the worker once all else has started.
     token = ensure_token(settings)
     _interrupt_on_termination()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
+        # Held here, so that requests wait and are not refused while the web process starts again.
         listener = stack.enter_context(listen(host, port))
-        children = {}
+        children = []
         if settings.redis_url is None:
-            url, children["Redis"] = stack.enter_context(private_redis(settings))
-            settings = replace(settings, redis_url=url)
+            url, redis = stack.enter_context(private_redis(settings))
+            settings, children = replace(settings, redis_url=url), [redis]
         queue = JobQueue(settings)
         queue.require_redis()
 
-        command = python_module("tinct_cli", "worker", *(["--devices", str(devices)] if devices else []))
         environment = os.environ | {"TINCT_REDIS_URL": str(settings.redis_url)}
-        children["The worker"] = spawn(command, when_orphaned=signal.SIGTERM, env=environment)
-        stack.callback(stop, children["The worker"], SECONDS_TO_STOP + 5)
+        start = partial(spawn, when_orphaned=signal.SIGTERM, env=environment)
+        worker = python_module("tinct_cli", "worker", *(["--devices", str(devices)] if devices else []))
+        children.append(stack.enter_context(Child("The worker", partial(start, worker), SECONDS_TO_STOP + 10)))
+        web = python_module("tinct_cli", "web", "--listener", str(listener.fileno()))
+        children.append(stack.enter_context(Child("The web app", partial(start, web, pass_fds=[listener.fileno()]), 5)))
         stack.callback(log.info, "Stopping. A running job saves a checkpoint and goes on at the next start.")
         if demo:
             queue_demo(queue)
 
-        def check_children() -> None:
-            for name, child in children.items():
-                if child.poll() is not None:
-                    raise Failure(f"{name} stopped, with status {child.returncode}. Start `tinct up` again.")
-
         print(f"Open {address(listener)}{SIGN_IN}?{urlencode({'token': token})}", flush=True)
-        serve(settings, token, listener, check_children)
+        while True:
+            time.sleep(0.5)
+            for child in children:
+                child.keep_running()
 
 
 def _interrupt_on_termination() -> None:

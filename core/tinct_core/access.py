@@ -1,11 +1,13 @@
 """From the place that a job names to a listing of its files, within what that job may read."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tinct_core.caches import mark_used
 from tinct_core.data import kohya
 from tinct_core.data.archive import unpack
 from tinct_core.data.listing import Listing, list_folder
@@ -26,7 +28,11 @@ class Access:
 
     def check_model(self, field: str, location: str | None) -> None:
         if location and Path(location).is_absolute():
-            self._check(field, [Path(location)], [self.settings.home / "models", self.settings.home / "runs"])
+            path, own = Path(location), [self.settings.home / "models", self.settings.home / "runs"]
+            self._check(field, [path], own)
+            # Any of a folder's files may be a link. Those in the Hub's cache all lead into `blobs` beside it.
+            blobs = [folder.parent / "blobs" for folder in path.resolve().parents if folder.name == "snapshots"]
+            self._check(field, (file for depth in ("*", "*/*", "*/*/*") for file in path.glob(depth)), own + blobs)
 
     def list_source(self, table: str, source: Data, *, class_pictures: bool = False) -> Listing:
         """`table` is the source's name in the job."""
@@ -85,7 +91,7 @@ class Access:
     def _check(self, field: str, paths: Iterable[Path], also: Iterable[Path] = ()) -> None:
         roots = [*self.settings.allowed_paths, *also]
         for path in paths if self.submitted else ():
-            target = path.resolve()
+            target = Path(os.path.realpath(path))  # Unlike `resolve`, it bears a loop of links.
             if not any(target.is_relative_to(root) for root in roots):
                 raise Refusal.of(field, f"{path} leads outside the server's TINCT_ALLOWED_PATHS; add its folder there")
 
@@ -119,6 +125,7 @@ class Access:
         folder = self.settings.folder("cache") / kind / hashlib.sha256(repr(key).encode()).hexdigest()
         folder.parent.mkdir(exist_ok=True)
         with locked(folder.with_suffix(".lock"), wait=True):
+            mark_used(folder.parent.parent, [folder])
             if not folder.exists():
                 with atomic_folder(folder, scratch=folder.parent) as partial:
                     make(partial)

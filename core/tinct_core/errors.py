@@ -48,6 +48,8 @@ class Lost(Failure):
 class Stopped(Exception):
     """Training was asked to stop, and kept what it had learned."""
 
+    EXIT_STATUS = 76
+
 
 class NotFound(Exception):
     """No such job, data set or artifact."""

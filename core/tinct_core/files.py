@@ -5,8 +5,9 @@ import hashlib
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import chardet
@@ -83,11 +84,36 @@ def remove_folder(path: Path, scratch: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path, *, wait: bool) -> Iterator[int]:
+def locked(path: Path, *, wait: bool | float) -> Iterator[int]:
     """Holds a lock that the kernel frees when the last process with the yielded descriptor is gone.
 
-    Raises BlockingIOError if another holds it and `wait` is false.
+    Raises BlockingIOError if another still holds it after `wait` seconds. True waits for ever.
     """
     with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        deadline = time.monotonic() + wait
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait is True else fcntl.LOCK_NB))
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(0.01)
         yield file.fileno()
+
+
+def size_of(path: Path) -> int:
+    """The bytes of a file or a folder. Links are not followed, and what vanishes meanwhile counts nothing."""
+    total = 0
+    files = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names) if path.is_dir() else [path]
+    for file in files:
+        with suppress(FileNotFoundError):
+            total += os.lstat(file).st_size
+    return total
+
+
+def size_in_words(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count / 1e3:.0f} kB"

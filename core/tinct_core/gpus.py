@@ -1,7 +1,9 @@
 """The NVIDIA GPUs of this machine, as the driver reports them, without torch."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pynvml
 
@@ -32,6 +34,28 @@ def visible_gpus() -> list[Gpu]:
             raise Refusal.of("CUDA_VISIBLE_DEVICES", f"{name} is not one GPU's number or UUID; see nvidia-smi -L")
         chosen += matches
     return chosen
+
+
+class Reading(NamedTuple):
+    memory: int | None = None
+    memory_used: int | None = None
+    load: float | None = None
+
+
+def read_gpu(uuid: str) -> Reading:
+    """Empty where the driver does not say, as for a card that shares the host's memory or is split up."""
+    try:
+        pynvml.nvmlInit()
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            with suppress(pynvml.NVMLError):
+                return Reading(memory.total, memory.used, pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100)
+            return Reading(memory.total, memory.used)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return Reading()
 
 
 def _installed() -> list[Gpu]:

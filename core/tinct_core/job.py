@@ -236,6 +236,8 @@ class Train(Section):
     """Gradients are clipped to this norm; 0 turns clipping off."""
     checkpoint_every: Annotated[int, Recipe(False)] = Field(default=200, ge=1, le=10_000_000)
     """Steps between checkpoints. The last step always gets one."""
+    checkpoint_minutes: Annotated[float, Recipe(False)] = Field(default=10, ge=0, le=100_000)
+    """The most training that a crash may lose. A checkpoint made only for that lasts until the next; 0 is off."""
     keep_checkpoints: Annotated[int, Recipe(False)] = Field(default=3, ge=1, le=10_000)
     """How many of the newest checkpoints are kept."""
 
@@ -281,7 +283,7 @@ class Hardware(Section):
     devices: int = Field(default=1, ge=1, le=64)
     """Devices on each machine."""
     machines: int = Field(default=1, ge=1, le=1024)
-    """Machines. More than one needs `tinct train` on each."""
+    """Machines. More than one needs as many workers, or `tinct train` on each."""
     strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp"] = "auto"
     """How the work is spread. `auto` is `zero2` with `offload`, `ddp` on several devices, and no wrapper on one."""
     offload: bool = False

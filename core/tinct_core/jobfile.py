@@ -1,7 +1,7 @@
 """Jobs as TOML files and as plain dictionaries."""
 
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,22 @@ def parse_job(fields: dict[str, Any], *, typed_by_hand: bool = False) -> Job:
 def job_fields(job: Job) -> dict[str, Any]:
     """The options that were given or settled, and no others."""
     return job.model_dump(exclude_unset=True, exclude_none=True)
+
+
+def changed_job(job: Job, changes: Mapping[str, Any]) -> Job:
+    """`changes` has the job's structure. Tables are merged, None removes a key, and a new length replaces the old."""
+    fields, train = job_fields(job), changes.get("train")
+    if isinstance(train, Mapping) and (train.get("steps") or train.get("epochs")):
+        fields = _merged(fields, {"train": {"steps": None, "epochs": None}})
+    return parse_job(_merged(fields, changes))
+
+
+def _merged(old: Any, new: Any, depth: int = 0) -> Any:
+    if not isinstance(new, Mapping) or depth > 3:  # No job is nested deeper.
+        return new
+    old = old if isinstance(old, Mapping) else {}
+    both = {**old, **{key: _merged(old.get(key), value, depth + 1) for key, value in new.items()}}
+    return {key: value for key, value in both.items() if value is not None}
 
 
 def job_toml(job: Job) -> str:

@@ -1,109 +1,163 @@
 """Submitted jobs: a run folder each under the home, with a state. The folders are the truth, not Redis."""
 
+import json
+import logging
+import os
 import re
 import secrets
 import shutil
+import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
 
-from pydantic import BaseModel
-
-from tinct_core.errors import NotFound
-from tinct_core.files import locked
+from tinct_core.errors import Conflict, NotFound, Refusal
+from tinct_core.files import locked, write_text
+from tinct_core.job import Job
+from tinct_core.jobfile import job_toml, parse_job
+from tinct_core.migrations import upgraded_state
 from tinct_core.plan import Plan
-from tinct_core.runs import Progress, Report, Run
+from tinct_core.runs import Run
+from tinct_core.scheduling.state import ACTIVE, Ending, Needs, State
 from tinct_core.settings import Settings
 
-Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-ENDED = ("succeeded", "failed", "cancelled")
+log = logging.getLogger(__name__)
+
 ID = re.compile(r"\d{8}-\d{6}-\d{6}[0-9a-f]{4}")
-
-
-class State(BaseModel):
-    format: int = 1
-    name: str
-    steps: int
-    created: datetime
-    status: Status = "queued"
-    error: str | None = None
-    cancel_requested: bool = False
-    interruptions: int = 0
-
-
-class JobView(BaseModel):
-    id: str
-    name: str
-    status: Status
-    stage: str | None
-    step: int
-    steps: int
-    seconds_left: float | None
-    verified: bool
-    error: str | None
-    created: datetime
+LINE = "queue"
+"""The folder with an empty file for each job that waits or runs, so that no one reads thousands of ended ones."""
+UNREADABLE = (OSError, ValueError, Refusal)
 
 
 class SubmittedRun(Run):
-    @property
-    def id(self) -> str:
-        return self.path.name
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.id = path.name
+        self.request_file = path / "request.toml"
+        self.reserve = path / ".reserve"
+        """Room that an attempt keeps, so that it can say how it ended on a full disk."""
+        self._mark = path.parent.parent / LINE / self.id
 
     @property
     def state(self) -> State:
-        return self.read(State)
+        stored = json.loads(self.record_file(State).read_bytes())
+        return State.model_validate(upgraded_state(stored, self.written_job))
+
+    def request(self) -> Job:
+        """The job as it was sent, with its defaults still open."""
+        if not self.request_file.exists():
+            return self.written_job()
+        return parse_job(tomllib.loads(self.request_file.read_text(encoding="utf-8")))
+
+    def save_request(self, request: Job) -> None:
+        write_text(self.request_file, job_toml(request))
 
     @contextmanager
-    def changing_state(self) -> Iterator[State]:
+    def changing_state(self, *, patience: float = 10) -> Iterator[State]:
         """Yields the state to edit, and saves it. The web app and the workers take turns."""
-        with locked(self.path / ".state.lock", wait=True):
-            state = self.state
-            before = state.model_copy()
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.path / ".state.lock", wait=patience))
+                state = self.state
+            except FileNotFoundError:
+                raise NotFound(f"there is no job {self.id}") from None
+            except BlockingIOError:
+                raise Conflict(f"another process is changing job {self.id} and does not finish; try again") from None
+            before = state.model_copy(deep=True)
             yield state
-            if state != before:
-                self.write(state)
+            self._save(state, changed=state != before)
 
-    def view(self) -> JobView:
-        state, progress = self.state, self.read(Progress)
-        running = state.status == "running"
-        return JobView(
-            **state.model_dump(include={"name", "status", "steps", "error", "created"}),
-            id=self.id,
-            stage=("cancelling" if state.cancel_requested else progress.stage) if running else None,
-            step=progress.step,
-            seconds_left=progress.seconds_left if running else None,
-            verified=self.read(Report).verified,
-        )
+    def _save(self, state: State, *, changed: bool = True) -> None:
+        """In this order a crash can leave a mark too many, which the next look removes, but never one too few."""
+        if state.status in ACTIVE:
+            self._mark.touch()
+        if changed:
+            self.write(state)
+        if state.status not in ACTIVE:
+            self._mark.unlink(missing_ok=True)
+
+    def share_lock(self, index: int) -> Path:
+        """Held by every process that works on the run for its machine of that number."""
+        return self.lock_file if index == 0 else self.path / f".machine-{index}.lock"
+
+    def end_share(self, token: str, index: int, ending: Ending, *, patience: float) -> None:
+        with self.changing_state(patience=patience) as state:
+            if state.current(token):
+                self.reserve.unlink(missing_ok=True)
+                if ending.kind in ("lost", "stalled"):
+                    self.note(f"Interrupted. {ending.cause}")
+                state.end_share(token, index, ending, self.newest_checkpoint())
+
+    def end_lost_shares(self) -> None:
+        """Those whose processes are all gone without a word."""
+        attempt = self.state.attempt
+        for index, share in enumerate(attempt.shares if attempt else ()):
+            if attempt and share.claimed and not share.ended:
+                with suppress(BlockingIOError), locked(self.share_lock(index), wait=False):
+                    cause = f"Its supervisor on {share.machine} was killed, or that machine went down."
+                    self.end_share(attempt.token, index, Ending(kind="lost", cause=cause), patience=1)
+
+    def note(self, line: str) -> None:
+        """Adds a line to the log, as the engine would."""
+        with suppress(OSError), self.log_file.open("a", encoding="utf-8") as file:
+            file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}\n")
 
 
 class Jobs:
     def __init__(self, settings: Settings) -> None:
-        self.root = settings.folder("runs")
+        self.root, self._marks = settings.folder("runs"), settings.folder(LINE)
 
-    def create(self, plan: Plan) -> SubmittedRun:
+    def create(self, plan: Plan, request: Job) -> SubmittedRun:
         now = datetime.now(UTC)
         run = SubmittedRun(self.root / f"{now:%Y%m%d-%H%M%S-%f}{secrets.token_hex(2)}")
         run.path.mkdir()
         try:
             run.freeze(plan)
-            run.write(State(name=plan.job.name, steps=plan.manifest.steps(plan.job), created=now))
+            run.save_request(request)
+            write_text(run.log_file, "".join(f"{warning}\n" for warning in plan.warnings))
+            job, steps = plan.job, plan.manifest.steps(plan.job)
+            run._save(
+                State(name=job.name, steps=steps, created=now, turn=now.timestamp(), needs=Needs.of(job.hardware))
+            )
         except BaseException:
             shutil.rmtree(run.path)
             raise
         return run
 
     def get(self, id: str) -> SubmittedRun:
-        if not (ID.fullmatch(id) and _is_submitted(self.root / id)):
+        if not (ID.fullmatch(id) and (self.root / id / "state.json").exists()):
             raise NotFound(f"there is no job {id}")
         return SubmittedRun(self.root / id)
 
-    def all(self) -> list[SubmittedRun]:
+    def ids(self) -> list[str]:
         """Newest first."""
-        paths = sorted(self.root.iterdir(), reverse=True)
-        return [SubmittedRun(path) for path in paths if ID.fullmatch(path.name) and _is_submitted(path)]
+        names = (entry.name for entry in os.scandir(self.root) if ID.fullmatch(entry.name))
+        return sorted((id for id in names if os.access(f"{self.root}/{id}/state.json", os.F_OK)), reverse=True)
 
+    def all(self) -> list[SubmittedRun]:
+        return [SubmittedRun(self.root / id) for id in self.ids()]
 
-def _is_submitted(path: Path) -> bool:
-    return (path / "state.json").exists()
+    def active(self) -> list[tuple[SubmittedRun, State]]:
+        """Those that wait or run, in their turn."""
+        found = []
+        for mark in self._marks.iterdir():
+            with suppress(NotFound, *UNREADABLE):  # Being made or deleted just now, or damaged; the list says so.
+                run = self.get(mark.name)
+                if (state := run.state).status in ACTIVE:
+                    found.append((run, state))
+        return sorted(found, key=lambda each: (each[1].turn, each[0].id))
+
+    def mend_line(self) -> None:
+        """Makes the marks agree with the states, as after an upgrade, a power cut or a restored backup."""
+        marked = {mark.name for mark in self._marks.iterdir()}
+        for id in self.ids():
+            try:
+                if ((run := SubmittedRun(self.root / id)).state.status in ACTIVE) != (id in marked):
+                    with run.changing_state(patience=0):
+                        pass
+            except (NotFound, Conflict, *UNREADABLE) as error:
+                log.warning("Job %s cannot be read: %s", id, error)
+
+    def unmark(self, id: str) -> None:
+        (self._marks / id).unlink(missing_ok=True)

@@ -2,18 +2,19 @@
 
 import math
 
-from pydantic import BaseModel
-
 from tinct_core.data.records import Picture, Skipped
 from tinct_core.job import Job
 from tinct_core.models import Base
 from tinct_core.models.lora import StartingLora
+from tinct_core.stored import Stored
 
 FORMAT = 2
 
 
-class Manifest(BaseModel):
-    format: int = 1
+class Manifest(Stored):
+    """Its format is also that of the run's job.toml and metrics.jsonl."""
+
+    NEWEST = FORMAT
     base: Base
     pictures: list[Picture]
     class_pictures: list[Picture]

@@ -1,6 +1,11 @@
 """Runs that an earlier release stored go on as they began."""
 
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
 from tinct_core.job import Job
+from tinct_core.scheduling.state import Needs
 
 
 def keep_old_meanings(job: Job, manifest_format: int) -> None:
@@ -9,3 +14,18 @@ def keep_old_meanings(job: Job, manifest_format: int) -> None:
         for section, key, value in [(job.model, "caption_tokens", 75), *((each, "repeats", 1) for each in job.data)]:
             if key not in section.model_fields_set:
                 setattr(section, key, value)
+
+
+def upgraded_state(stored: dict[str, Any], job: Callable[[], Job]) -> dict[str, Any]:
+    """Format 1 knew no order but age, and no attempt: a job ran for as long as the run's lock was held."""
+    if stored.get("format") != 1:
+        return stored
+    running = stored["status"] == "running"
+    share = {"machine": "an earlier release's worker", "devices": [], "claimed": True}
+    return stored | {
+        "format": 2,
+        "turn": datetime.fromisoformat(stored["created"]).timestamp(),
+        "needs": Needs.of(job().hardware),
+        "request": "cancel" if running and stored["cancel_requested"] else None,
+        "attempt": {"token": "", "shares": [share]} if running else None,
+    }

@@ -6,12 +6,16 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-PR_SET_PDEATHSIG = 1
+import psutil
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+LOCKS = "TINCT_LOCKS"
+"""The descriptors of the locks that an engine inherits, and must hand on to its ranks."""
 _libc = ctypes.CDLL(None)
 
 
@@ -21,6 +25,22 @@ def die_with(parent: int, signal_number: int = signal.SIGKILL) -> None:
         _libc.prctl(PR_SET_PDEATHSIG, int(signal_number))
     if os.getppid() != parent:
         os._exit(1)
+
+
+def adopt_orphans() -> None:
+    """From now on a descendant whose parent dies becomes this process's child, so that `end_descendants` finds it."""
+    if sys.platform == "linux":
+        _libc.prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def end_descendants(spare: Collection[int] = (), *, patience: float | None = None) -> None:
+    """Kills all but the children in `spare` and theirs. Returns when they are gone, or after `patience` seconds."""
+    while children := [child for child in psutil.Process().children() if child.pid not in spare]:
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()  # Its own children are adopted, and found in the next round.
+        if psutil.wait_procs(children, patience)[1]:
+            return
 
 
 def describe_signal(number: int) -> str:
@@ -35,7 +55,8 @@ def python_module(name: str, *arguments: str | Path) -> list[str | Path]:
 
 def without_secrets() -> dict[str, str]:
     """The environment for an engine, which needs neither the service's token nor Redis."""
-    return {name: value for name, value in os.environ.items() if name not in ("TINCT_TOKEN", "TINCT_REDIS_URL")}
+    secret = ("TINCT_TOKEN", "TINCT_REDIS_URL", "REDIS_PASSWORD")
+    return {name: value for name, value in os.environ.items() if name not in secret}
 
 
 def spawn(

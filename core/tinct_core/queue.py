@@ -1,37 +1,29 @@
-"""Submitting, cancelling and recovering jobs. RQ only delivers their ids; a second delivery does no harm."""
+"""All that users do to jobs. Each change goes into the job's folder first; Redis only tells the workers sooner."""
 
 import hashlib
-import logging
-import secrets
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
 
-from redis import Redis, RedisError
-from rq import Queue
-from rq.serializers import JSONSerializer
+from redis import RedisError
 
 from tinct_core.access import Access
+from tinct_core.caches import using_cache
 from tinct_core.errors import Conflict, NotFound, Refusal
 from tinct_core.files import locked, remove_folder, write_text
 from tinct_core.job import Job
-from tinct_core.jobfile import job_toml
-from tinct_core.jobs import ENDED, Jobs, State, SubmittedRun
+from tinct_core.jobfile import changed_job, job_toml
+from tinct_core.jobs import UNREADABLE, Jobs, SubmittedRun
 from tinct_core.plan import Plan, make_plan
+from tinct_core.resume import continuation
+from tinct_core.scheduling.line import Line
+from tinct_core.scheduling.machines import Machines, connect
+from tinct_core.scheduling.state import ACTIVE, Needs, State
 from tinct_core.settings import Settings
+from tinct_core.views import JobView, job_view
 
-log = logging.getLogger(__name__)
-
-QUEUE = "tinct"
-SUPERVISOR = "tinct_worker.supervisor.supervise"
-MAX_INTERRUPTIONS = 5
-
-
-def connect(settings: Settings, *, timeout: float | None = 5) -> Redis:
-    if not settings.redis_url:
-        raise Refusal.of("TINCT_REDIS_URL", "is not set; set it, or use `tinct up`, which runs its own Redis")
-    try:
-        return Redis.from_url(settings.redis_url, socket_connect_timeout=5, socket_timeout=timeout)
-    except ValueError:
-        raise Refusal.of("TINCT_REDIS_URL", "is not a URL such as redis://:PASSWORD@HOST:6379") from None
+SECONDS_A_LINE_IS_FRESH = 0.25
 
 
 class JobQueue:
@@ -39,7 +31,9 @@ class JobQueue:
         self.settings = settings
         self.jobs = Jobs(settings)
         self.redis = connect(settings)
-        self._queue = Queue(QUEUE, connection=self.redis, serializer=JSONSerializer)
+        self.machines = Machines(self.redis)
+        self._access = Access(settings, submitted=True)
+        self._line: tuple[float, Line] | None = None
 
     def require_redis(self) -> None:
         try:
@@ -47,10 +41,25 @@ class JobQueue:
         except RedisError as error:
             raise Refusal.of("TINCT_REDIS_URL", f"Redis does not answer: {error}") from None
 
+    def line(self) -> Line:
+        """Shared by the requests of one moment, so that many watchers cost little more than one."""
+        known = self._line
+        if known is None or time.monotonic() - known[0] > SECONDS_A_LINE_IS_FRESH:
+            line = Line.now(self.jobs, self.machines)
+            known = self._line = time.monotonic(), line
+        return known[1]
+
+    def view(self, run: SubmittedRun) -> JobView:
+        return job_view(run, self.line())
+
+    def wake_workers(self) -> None:
+        self._line = None
+        with suppress(RedisError):  # They look every second anyway.
+            self.machines.wake()
+
     def plan(self, job: Job) -> Plan:
-        if job.hardware.machines > 1:
-            raise Refusal.of("hardware.machines", "a queued job runs on one machine; use `tinct train` on each")
-        return make_plan(job, Access(self.settings, submitted=True))
+        with using_cache(self.settings):
+            return make_plan(job, self._access)
 
     def submit(self, job: Job, idempotency_key: str | None = None) -> SubmittedRun:
         if idempotency_key is None:
@@ -69,72 +78,92 @@ class JobQueue:
             return run
 
     def _submit(self, job: Job) -> SubmittedRun:
-        plan = self.plan(job)
-        run = self.jobs.create(plan)
-        write_text(run.log_file, "".join(f"{warning}\n" for warning in plan.warnings))
-        self.deliver(run)
+        with using_cache(self.settings):
+            run = self.jobs.create(make_plan(job, self._access), job)
+        self.wake_workers()
         return run
 
-    def deliver(self, run: SubmittedRun, *, first: bool = False) -> None:
-        try:
-            self._queue.enqueue_call(
-                SUPERVISOR,
-                args=[run.id],
-                job_id=f"{run.id}_{secrets.token_hex(4)}",
-                at_front=first,
-                timeout=-1,
-                result_ttl=0,
-                failure_ttl=3600,
-            )
-        except RedisError as error:
-            log.warning("Job %s is stored, and will be queued when Redis is back: %s", run.id, error)
+    def clone(self, id: str, changes: Mapping[str, Any]) -> SubmittedRun:
+        """A new job, from step 0 and with today's data. Defaults that the first left open follow the changes."""
+        return self.submit(changed_job(self.jobs.get(id).request(), changes))
 
-    def cancel(self, id: str) -> SubmittedRun:
+    def stop(self, id: str, request: Literal["pause", "cancel"]) -> SubmittedRun:
+        """A running job keeps that status until its processes are gone."""
+        with self._changing(id) as (run, state):
+            state.ask(request)
+        run.end_lost_shares()  # There may be no worker left to notice.
+        return run
+
+    def resume(self, id: str, hardware: Mapping[str, Any] | None = None) -> SubmittedRun:
+        with self._changing(id) as (run, state):
+            if hardware and state.attempt:
+                raise Conflict(f"job {id} is running; pause it before changing its hardware")
+            state.resume()
+            if hardware:
+                self._amend(run, state, {"hardware": hardware})
+        return run
+
+    def extend(self, id: str, length: Mapping[str, int], hardware: Mapping[str, Any] | None = None) -> SubmittedRun:
+        """`length` holds the new `steps` or `epochs`, in all. The job goes to the end of the line."""
+        with self._changing(id) as (run, state):
+            if state.status in ACTIVE:
+                raise Conflict(f"job {id} is {state.status}; pause it, or wait until it has ended")
+            changes = {"train": length, "hardware": hardware or {}}
+            if run.manifest.steps(changed_job(run.job, changes)) <= state.steps:
+                raise Refusal.of(next(iter(length)), f"must make the job longer than its {state.steps} steps")
+            if state.status == "succeeded" and not run.checkpoint_folders():
+                raise Conflict(f"the checkpoints of job {id} were deleted; clone it with a greater length")
+            self._amend(run, state, changes)
+            state.queue_again()
+            state.turn = time.time()
+        return run
+
+    def _amend(self, run: SubmittedRun, state: State, changes: Mapping[str, Any]) -> None:
+        job = continuation(changed_job(run.job, changes), run, self._access)
+        run.save_request(changed_job(run.request(), changes))
+        run.save_job(job)
+        state.steps, state.needs = run.steps, Needs.of(job.hardware)
+
+    def move(self, id: str, position: int) -> SubmittedRun:
+        """Gives a waiting job that place in the line, from 1, or else the last."""
         run = self.jobs.get(id)
-        with run.changing_state() as state:
-            if state.status in ("succeeded", "failed"):
-                raise Conflict(f"job {id} has already {state.status}")
-            state.cancel_requested = True
-            if state.status == "queued":
-                state.status = "cancelled"
-        self._reclaim_if_lost(run)
+        with locked(self.settings.home / ".order.lock", wait=True):
+            turns = {each.id: state.turn for each, state in self.jobs.active() if state.is_waiting}
+            if id not in turns:
+                raise Conflict(f"job {id} is not waiting, so it has no place in the line")
+            order = [each for each in turns if each != id]
+            order.insert(min(position - 1, len(order)), id)
+            # The same turns are dealt out anew, so jobs that run or are paused keep their places among them.
+            for each, turn in zip(order, turns.values(), strict=True):
+                if turn != turns[each]:
+                    with suppress(NotFound), self.jobs.get(each).changing_state() as state:
+                        state.turn = turn
+        self.wake_workers()
         return run
 
     def delete(self, id: str) -> None:
         run = self.jobs.get(id)
-        if (status := run.state.status) not in ENDED:
-            raise Conflict(f"job {id} is {status}; cancel it first")
         try:
-            with run.lock():
+            run.state  # noqa: B018
+        except UNREADABLE:
+            self._remove(run)
+            return
+        with run.changing_state() as state:
+            if state.status in ACTIVE:
+                raise Conflict(f"job {id} is {state.status}; cancel it first")
+            self._remove(run)
+
+    def _remove(self, run: SubmittedRun) -> None:
+        try:
+            with locked(run.lock_file, wait=2):
                 remove_folder(run.path, scratch=self.jobs.root)
         except BlockingIOError:
-            raise Conflict(f"a process is still using job {id}; try again when it has ended") from None
+            raise Conflict(f"a process is still using job {run.id}; try again when it has ended") from None
+        self.jobs.unmark(run.id)
 
-    def recover(self) -> None:
-        """Queues every job that the folders say should run and that neither Redis nor a worker has."""
-        waiting = {delivery.partition("_")[0] for delivery in self._queue.job_ids}
-        for run in reversed(self.jobs.all()):
-            try:
-                self._reclaim_if_lost(run)
-                if run.state.status == "queued" and run.id not in waiting:
-                    self.deliver(run)
-            except (OSError, ValueError) as error:
-                log.warning("Job %s cannot be read: %s", run.id, error)
-
-    def _reclaim_if_lost(self, run: SubmittedRun) -> None:
-        if run.state.status == "running":
-            with suppress(BlockingIOError), run.lock(), run.changing_state() as state:
-                if state.status == "running":
-                    interrupt(state, "Its worker was lost.")
-
-
-def interrupt(state: State, cause: str) -> None:
-    """Puts a job whose processes died back in line, to go on from its checkpoint, unless that keeps happening."""
-    state.interruptions += 1
-    if state.cancel_requested:
-        state.status = "cancelled"
-    elif state.interruptions < MAX_INTERRUPTIONS:
-        state.status = "queued"
-    else:
-        state.status = "failed"
-        state.error = f"The job was interrupted {state.interruptions} times. {cause}"
+    @contextmanager
+    def _changing(self, id: str) -> Iterator[tuple[SubmittedRun, State]]:
+        run = self.jobs.get(id)
+        with run.changing_state() as state:
+            yield run, state
+        self.wake_workers()

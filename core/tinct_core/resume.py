@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tinct_core.access import Access
+from tinct_core.caches import using_cache
 from tinct_core.checks import check_options, warnings_about
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.job import PLACES, Job
@@ -24,9 +25,10 @@ def open_run(request: Job, path: Path, access: Access) -> Iterator[tuple[Run, li
         for name in (*ARTIFACTS, run.pictures.name):
             if (path / name).exists():
                 raise Refusal.of("--output", f"{path} is not a run, and its {name} would be lost; choose a new folder")
-    plan = None if _continues(request, run) else make_plan(request, access)
 
     with ExitStack() as stack:
+        stack.enter_context(using_cache(access.settings))
+        plan = None if _continues(request, run) else make_plan(request, access)
         try:
             path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(run.lock())
@@ -34,7 +36,7 @@ def open_run(request: Job, path: Path, access: Access) -> Iterator[tuple[Run, li
             if plan and not _continues(request, run):
                 run.freeze(plan)
             else:
-                run.save_job(_continuation(request, run, access))
+                run.save_job(continuation(request, run, access))
         except BlockingIOError:
             raise Refusal.of("--output", f"another process is training {path}; stop it first") from None
         except OSError as error:
@@ -50,7 +52,8 @@ def _continues(request: Job, run: Run) -> bool:
     return has_learned or job_fields(request) == job_fields(run.written_job())
 
 
-def _continuation(request: Job, run: Run, access: Access) -> Job:
+def continuation(request: Job, run: Run, access: Access) -> Job:
+    """The job with which the run goes on. Refuses a change to what is learned, other than a greater length."""
     check_options(request, run.manifest.base)
     job = settle(request, run.manifest)
     changed = {name: values for name, values in changes(run.job, job).items() if name not in LENGTH}

@@ -1,10 +1,11 @@
 """The run folder: the whole truth about one training run."""
 
 import json
+import os
 import shutil
 import tomllib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,12 +15,14 @@ from pydantic import BaseModel
 from tinct_core.data.listing import RUN_MARK
 from tinct_core.data.records import Picture
 from tinct_core.errors import Refusal
-from tinct_core.files import atomic_folder, locked, sha256, write_text
+from tinct_core.fence import leave_if_superseded
+from tinct_core.files import atomic_folder, locked, sha256, size_in_words, size_of, write_text
 from tinct_core.job import Job
 from tinct_core.jobfile import job_toml, parse_job
 from tinct_core.manifest import Manifest
 from tinct_core.plan import Plan
 from tinct_core.recipe import settle
+from tinct_core.stored import Stored
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -37,7 +40,7 @@ ARTIFACTS = (
 )
 
 
-class Progress(BaseModel):
+class Progress(Stored):
     stage: str = "waiting"
     step: int = 0
     seconds_left: float | None = None
@@ -62,7 +65,7 @@ class Verification(BaseModel):
         return None
 
 
-class Report(BaseModel):
+class Report(Stored):
     strategy: str | None = None
     world_size: int | None = None
     offload: bool | None = None
@@ -78,13 +81,13 @@ class Report(BaseModel):
     error: str | None = None
 
 
-class Drawn(BaseModel):
+class Drawn(Stored):
     """The class pictures that the base drew for a run. Kept in it, so that a resume on other hardware has them."""
 
     pictures: list[Picture] = []
 
 
-class Basis(BaseModel):
+class Basis(Stored):
     """The base's fingerprint when training began."""
 
     fingerprint: str | None = None
@@ -155,6 +158,21 @@ class Run:
         numbers = ((path.name.removeprefix("step-"), path) for path in self.checkpoints.glob("step-*"))
         return dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))
 
+    def newest_checkpoint(self) -> int:
+        """Its step, or 0."""
+        return max(self.checkpoint_folders(), default=0)
+
+    def disk_is_full(self) -> str:
+        """What to tell the user then."""
+        free = size_in_words(shutil.disk_usage(self.path).free)
+        if not (step := self.newest_checkpoint()):
+            return f"The disk is full, with {free} free; make room and resume the run."
+        needed = size_in_words(size_of(self.checkpoint_folders()[step]))
+        return (
+            f"The disk is full: {free} are free and a checkpoint takes {needed}; "
+            f"make room and resume the run, whose checkpoint of step {step} is whole."
+        )
+
     @property
     def start_file(self) -> Path | None:
         """The run's own copy of `method.start_from`."""
@@ -171,7 +189,13 @@ class Run:
             return kind()
 
     def write(self, record: BaseModel) -> None:
+        leave_if_superseded(self.path)
         write_text(self.record_file(type(record)), record.model_dump_json(indent=2) + "\n")
+
+    def show_life(self) -> None:
+        """For long work that has no progress to report. A supervisor ends an engine that shows none."""
+        with suppress(FileNotFoundError):
+            os.utime(self.record_file(Progress))
 
     def record_file(self, kind: type[BaseModel]) -> Path:
         return self.path / f"{kind.__name__.lower()}.json"
@@ -182,13 +206,20 @@ class Run:
                 # The last line may be half written.
                 yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
 
+    def artifact_file(self, path: str) -> Path | None:
+        """The file of a path that `artifacts` would list."""
+        names = path.split("/")
+        if names[0] not in ARTIFACTS or any(not name or name.startswith(".") for name in names):
+            return None
+        return self.path / path if os.path.isfile(self.path / path) else None  # noqa: PTH113 (any name is safe here)
+
     def artifacts(self, under: tuple[str, ...] = ARTIFACTS) -> list[Artifact]:
         found = []
         for name in under:
             for path in sorted([self.path / name, *(self.path / name).rglob("*")]):
                 try:
-                    if path.is_file() and not path.name.startswith("."):
-                        found.append(Artifact(path=path.relative_to(self.path).as_posix(), size=path.stat().st_size))
+                    if self.artifact_file(within := path.relative_to(self.path).as_posix()):
+                        found.append(Artifact(path=within, size=path.stat().st_size))
                 except FileNotFoundError:
                     continue  # A checkpoint that was pruned meanwhile.
         return found

@@ -1,8 +1,13 @@
 """The environment variables, and the folders under the home."""
 
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from tinct_core.errors import Refusal
+
+GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -11,6 +16,9 @@ class Settings:
     allowed_paths: tuple[Path, ...] = ()
     redis_url: str | None = field(default=None, repr=False)
     token: str | None = field(default=None, repr=False)
+    cache_bytes: int = 100 * GIB
+    upload_bytes: int = 50 * GIB
+    stall_seconds: float = 600
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -20,6 +28,9 @@ class Settings:
             allowed_paths=tuple(Path(path).expanduser().resolve() for path in allowed if path),
             redis_url=os.environ.get("TINCT_REDIS_URL") or None,
             token=os.environ.get("TINCT_TOKEN", "").strip() or None,
+            cache_bytes=int(_number("TINCT_CACHE_GIB", cls.cache_bytes / GIB) * GIB),
+            upload_bytes=int(_number("TINCT_UPLOAD_GIB", cls.upload_bytes / GIB) * GIB),
+            stall_seconds=_number("TINCT_STALL_SECONDS", cls.stall_seconds),
         )
 
     def folder(self, name: str) -> Path:
@@ -32,3 +43,13 @@ class Settings:
     @property
     def token_file(self) -> Path:
         return self.home / "secrets" / "token"
+
+
+def _number(name: str, default: float) -> float:
+    try:
+        number = float(os.environ.get(name) or default)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < 1e9:
+        raise Refusal.of(name, f"must be a number above 0, such as {default:g}")
+    return number

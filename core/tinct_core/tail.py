@@ -1,35 +1,66 @@
-"""Following the log and the metrics of a run while they grow."""
+"""Following the log and the metrics of a run while they grow, in little memory however large they are."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
-CHUNK = 2**20
+CHUNK = 2**18
 
 
 class Tail:
     """Gives each whole line of a file once. When the file is replaced, it starts again."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._inode, self._offset = path, -1, 0
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self.path, self._offset = path, offset
+        self._inode: int | None = None
 
     def new_lines(self) -> list[str]:
-        """At most a megabyte of them."""
+        """At most a chunk of them. A line that is longer comes in pieces."""
         try:
             with self.path.open("rb") as file:
-                if (inode := os.fstat(file.fileno()).st_ino) != self._inode:
-                    self._inode, self._offset = inode, 0
+                inode = os.fstat(file.fileno()).st_ino
+                if self._inode not in (None, inode):
+                    self._offset = 0
+                self._inode = inode
                 file.seek(self._offset)
-                lines = [line for line in file.readlines(CHUNK) if line.endswith(b"\n")]
+                data = file.read(CHUNK)
         except FileNotFoundError:
             return []
-        self._offset += sum(map(len, lines))
-        return [line.decode(errors="replace").rstrip("\n") for line in lines]
+        whole = data[: data.rfind(b"\n") + 1] or (data if len(data) == CHUNK else b"")
+        self._offset += len(whole)
+        return whole.decode(errors="replace").removesuffix("\n").split("\n") if whole else []
+
+
+def start_of_last_lines(path: Path, count: int) -> int:
+    """The offset at which they begin."""
+    try:
+        with path.open("rb") as file:
+            end = os.fstat(file.fileno()).st_size
+            cursor = end - 1  # The last line's own break does not count.
+            while cursor > 0 and count:
+                start = max(0, cursor - CHUNK)
+                data = os.pread(file.fileno(), cursor - start, start)
+                if (breaks := data.count(b"\n")) >= count:
+                    return start + len(data.rsplit(b"\n", count)[0]) + 1
+                cursor, count = start, count - breaks
+            return 0 if count else end
+    except FileNotFoundError:
+        return 0
+
+
+def chunks(path: Path, offset: int = 0) -> Iterator[bytes]:
+    """As far as the file reached when it was opened."""
+    try:
+        with path.open("rb") as file:
+            end = os.fstat(file.fileno()).st_size
+            for start in range(offset, end, CHUNK):
+                yield os.pread(file.fileno(), min(CHUNK, end - start), start)
+    except FileNotFoundError:
+        return
 
 
 def last_lines(path: Path, count: int) -> str:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - 256 * count))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-count:])
-    except FileNotFoundError:
-        return ""
+    """Or less, where they are very long."""
+    size = path.stat().st_size if path.exists() else 0
+    start = max(start_of_last_lines(path, count), size - 1024 * count)
+    return b"".join(chunks(path, start)).decode(errors="replace").removesuffix("\n")

@@ -16,6 +16,10 @@ class Topology:
     """Where the launchers meet, if there is more than one."""
     torchrun_rank: int | None = None
     """Under torchrun, each process is the launcher of one rank: this one, among its machine's."""
+    shared_folder: bool = False
+    """All machines work in the same run folder, as under the queue."""
+    listener: int | None = None
+    """The descriptor of a socket that is already bound to `rendezvous`."""
 
     @classmethod
     def of(cls, hardware: Hardware, machine: int | None = None, rendezvous: str | None = None) -> "Topology":

@@ -15,7 +15,7 @@ from tests.support import small_job, tinct, wait_for, write_job, write_photos
 def test_only_the_web_port_listens_and_redis_is_private_and_persistent(server):
     processes = [psutil.Process(server.process.pid), *server.descendants()]
     listening = [each.laddr for process in processes for each in process.net_connections() if each.status == "LISTEN"]
-    assert [f"http://{host}:{port}" for host, port in listening] == [server.url]
+    assert {f"http://{host}:{port}" for host, port in listening} == {server.url}
     url = server.running("tinct_cli worker")[0].environ()["TINCT_REDIS_URL"]
     assert Redis.from_url(url).config_get("appendonly") == {"appendonly": "yes"}
     for path in (server.home / url.removeprefix("unix://"), server.home, server.home / "secrets" / "token"):
@@ -70,7 +70,8 @@ def test_the_demo_trains_and_ctrl_c_leaves_no_process_and_loses_no_step(start_se
         server = start_server("--demo", **online)
     [job] = server.api.get("/api/v1/jobs").json()["items"]
     server.wait_for_step(job["id"], 3)
-    assert "libtorch" not in str(psutil.Process(server.process.pid).memory_maps())
+    for part in ("tinct_cli web", "tinct_cli worker", "tinct_worker.slot"):
+        assert "libtorch" not in str(server.running(part)[-1].memory_maps())
     processes = server.descendants()
     assert server.press_ctrl_c() == 0
     assert alive(processes) == []

@@ -1,5 +1,6 @@
 """What each released format stored still opens. `tests/stored/format-N` is a home that its release wrote."""
 
+import json
 import shutil
 import tomllib
 from pathlib import Path
@@ -10,28 +11,59 @@ from tests.engine.weights import column
 from tinct_core.access import Access
 from tinct_core.datasets import Datasets
 from tinct_core.engine.stages import execute
+from tinct_core.errors import Refusal
 from tinct_core.jobfile import parse_job
 from tinct_core.jobs import Jobs
 from tinct_core.resume import open_run
+from tinct_core.runs import Progress, Report, Run
+from tinct_worker.dispatch import Dispatcher
 
 # What that release gave when it went on to step 5 itself.
 GRADIENT_NORMS = [0.02237593, 0.03732299, 0.03918486, 0.04581898, 0.06095886]
 
 
-@pytest.fixture
-def home(settings, bases):
-    shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", settings.home)
+def restore(name, settings, bases):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / name, settings.home, dirs_exist_ok=True)
     for file in (*settings.home.glob("runs/*/job.toml"), *settings.home.glob("runs/*/manifest.json")):
         file.write_text(file.read_text().replace("/BASE", str(bases("sd15"))))
     return settings
 
 
+@pytest.fixture
+def home(settings, bases):
+    return restore("format-1", settings, bases)
+
+
+def test_jobs_that_an_earlier_release_left_in_its_queue_go_on(queue, bases):
+    restore("format-2", queue.settings, bases)
+    queued, running, finished = queue.jobs.all()
+    assert [queue.view(run).status for run in (queued, running, finished)] == ["queued", "running", "succeeded"]
+    queue.jobs.mend_line()
+    Dispatcher(queue.jobs, queue.redis).recover()
+    assert [(run.id, state.is_waiting) for run, state in queue.jobs.active()] == [(running.id, True), (queued.id, True)]
+
+    queue.extend(finished.id, {"steps": 3})
+    assert queue.view(queue.clone(finished.id, {"seed": 1})).steps == 3
+    execute(Run(finished.path), queue.settings)
+    assert "Resuming after step 2" in finished.log_file.read_text()
+    assert queue.view(finished).verified
+
+
+@pytest.mark.parametrize("file", ["state.json", "report.json", "progress.json", "manifest.json"])
+def test_what_a_later_release_stored_is_refused_and_not_misread(queue, bases, file):
+    restore("format-2", queue.settings, bases)
+    run = queue.jobs.all()[-1]
+    (run.path / file).write_text(json.dumps(json.loads((run.path / file).read_text()) | {"format": 99}))
+    with pytest.raises(Refusal, match=f"{file}: is stored in format 99.*upgrade"):
+        run.state, run.read(Report), run.read(Progress), run.manifest
+
+
 def test_a_queued_run_and_its_data_set_open(home):
     [run], [dataset] = Jobs(home).all(), Datasets(home).all()
-    assert (run.view().name, run.view().step, dataset.name) == ("toy", 2, "toys")
+    assert (run.state.name, run.read(Progress).step, dataset.name) == ("toy", 2, "toys")
     assert [image.file for image in Datasets(home).read(dataset.id).images] == ["10_toy/a.jpg", "2_cat/b.jpg"]
     execute(run, home)
-    assert run.view().verified
+    assert run.read(Report).verified
 
 
 @pytest.mark.parametrize("written_by", ["tinct", "the user"])

@@ -1,28 +1,46 @@
+from types import SimpleNamespace
+
+import pynvml
 import pytest
 
 from tinct_core import gpus
 from tinct_core.errors import Refusal
-from tinct_worker.devices import find_devices, reserve
+from tinct_worker.devices import chosen_gpus, confinement, describe, own_name
 
 
-def test_a_job_is_confined_to_visible_gpus_that_no_other_job_has(settings, monkeypatch):
-    monkeypatch.setattr(gpus, "_installed", lambda: [gpus.Gpu(f"GPU-{name}", "H100", (9, 0), 13000) for name in "abcd"])
+@pytest.fixture
+def four_gpus(monkeypatch):
+    def load(handle):
+        if handle == "GPU-d":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return SimpleNamespace(gpu=75)
+
+    for name, function in {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetHandleByUUID": lambda uuid: uuid,
+        "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=80, used=20),
+        "nvmlDeviceGetUtilizationRates": load,
+    }.items():
+        monkeypatch.setattr(pynvml, name, function)
+    cards = [gpus.Gpu(f"GPU-{name}", "a card", (7 if name == "b" else 9, 0), 13000) for name in "abcd"]
+    monkeypatch.setattr(gpus, "_installed", lambda: cards)
+
+
+def test_a_worker_reports_the_visible_gpus_and_confines_a_job_to_its_own(four_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-a,3")
-    devices, give_up = find_devices(None), lambda: False
-    with reserve(settings, devices, 1, give_up) as first, reserve(settings, devices, 2, give_up) as second:
-        assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in (first, second)] == ["GPU-c", "GPU-a,GPU-d"]
-        with reserve(settings, devices, 1, give_up) as third:
-            assert third is None
+    machine = describe("box", chosen_gpus(None), None)
+    found = [(each.id, each.memory_used, each.load) for each in machine.devices]
+    assert (machine.kind, found) == ("gpu", [("GPU-c", 20, 0.75), ("GPU-a", 20, 0.75), ("GPU-d", 20, None)])
+    assert confinement(["GPU-a", "GPU-d"], 3) == {"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-d"}
     with pytest.raises(Refusal, match="shows 3 GPU"):
-        find_devices(4)
+        chosen_gpus(4)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert describe("box", chosen_gpus(2), 2).kind == "gpu without bf16"
 
 
-def test_a_small_job_does_not_overtake_a_large_one_that_waits(settings):
-    devices, overtakers = ["GPU-a", "GPU-b", "GPU-c"], []
-
-    def meanwhile():
-        with reserve(settings, devices, 1, lambda: False) as small:
-            overtakers.append(small)
-
-    with reserve(settings, devices, 1, None), reserve(settings, devices, 3, meanwhile):
-        assert overtakers == [None]
+def test_workers_on_one_host_have_their_own_names_and_get_them_back(settings):
+    with own_name(settings) as first, own_name(settings) as second:
+        assert first != second
+    with own_name(settings) as again:
+        assert again == first

@@ -1,4 +1,4 @@
-"""The web app: REST under /api/v1, the page at /, and the token in front of both."""
+"""The web app: REST under /api/v1, the pages at /, and the token in front of both."""
 
 import os
 from http import HTTPStatus
@@ -7,34 +7,29 @@ from importlib.metadata import version
 import gradio
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from fastapi_offline import FastAPIOffline
 
-from tinct_core.data.archive import MAX_UNPACKED_BYTES
 from tinct_core.datasets import Datasets
-from tinct_core.errors import Refusal
 from tinct_core.queue import JobQueue
 from tinct_core.settings import Settings
-from tinct_web.api import artifacts, datasets, errors, events, jobs
+from tinct_web import monitoring
+from tinct_web.api import artifacts, control, datasets, errors, events, jobs, service
 from tinct_web.api.shared import PREFIX
-from tinct_web.auth import HEALTH, RequireToken
+from tinct_web.auth import RequireToken
+from tinct_web.guards import with_headers, with_size_limits, without_gradio_files
 from tinct_web.ui.page import STYLE, THEME, build_page
 
 
 def create_app(settings: Settings, token: str) -> FastAPI:
-    app = FastAPI(title="Tinct", version=version("tinct"), redoc_url=None)
+    app = FastAPIOffline(
+        title="Tinct", version=version("tinct"), redoc_url=None, swagger_ui_parameters={"validatorUrl": None}
+    )
     queue = app.state.queue = JobQueue(settings)
     app.state.datasets = Datasets(settings)
-    for module in (datasets, jobs, events, artifacts):
+    for module in (datasets, jobs, control, events, artifacts, service):
         app.include_router(module.router, prefix=PREFIX, responses=errors.RESPONSES)
+    app.include_router(monitoring.router)
     errors.install(app)
-
-    @app.get(HEALTH, tags=["health"])
-    def health() -> JSONResponse:
-        try:
-            queue.require_redis()
-        except Refusal:
-            return JSONResponse({"status": "Redis does not answer"}, HTTPStatus.SERVICE_UNAVAILABLE)
-        return JSONResponse({"status": "ok"})
 
     @app.api_route("/api/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"], include_in_schema=False)
     def unknown_route() -> JSONResponse:
@@ -55,6 +50,9 @@ def create_app(settings: Settings, token: str) -> FastAPI:
         ssr_mode=False,
         mcp_server=False,
     )
-    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_UNPACKED_BYTES)
-    app.add_middleware(RequireToken, token=token)
+    # The last to be added is the first that a request meets.
+    app.add_middleware(without_gradio_files)
+    app.add_middleware(with_size_limits, settings.upload_bytes)
+    app.add_middleware(RequireToken, token)
+    app.add_middleware(with_headers)
     return app

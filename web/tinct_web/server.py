@@ -1,13 +1,11 @@
 """Serving the web app."""
 
 import socket
-from collections.abc import Callable
 
 import uvicorn
 
 from tinct_core.errors import Refusal
 from tinct_core.settings import Settings
-from tinct_web.app import create_app
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -24,16 +22,11 @@ def address(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def serve(settings: Settings, token: str, listener: socket.socket, each_second: Callable[[], None] | None) -> None:
-    """Serves until SIGTERM or Ctrl-C, or until `each_second` raises."""
-
-    class Server(uvicorn.Server):
-        async def on_tick(self, counter: int) -> bool:
-            if each_second and counter % 10 == 0:
-                each_second()
-            return await super().on_tick(counter)
+def serve(settings: Settings, token: str, listener: socket.socket) -> None:
+    """Serves until SIGTERM or Ctrl-C."""
+    from tinct_web.app import create_app  # Gradio takes seconds to load, and `tinct up` only listens.
 
     # No access log: the sign-in link holds the token.
-    config = uvicorn.Config(create_app(settings, token), log_level="warning", access_log=False)
+    config = uvicorn.Config(create_app(settings, token), log_level="warning", access_log=False, server_header=False)
     config.timeout_graceful_shutdown = 2
-    Server(config).run([listener])
+    uvicorn.Server(config).run([listener])

@@ -1,64 +1,82 @@
-"""This machine's devices, and reserving them for one job at a time."""
+"""This machine as the queue knows it: its name, its address and its devices."""
 
+import itertools
 import os
+import re
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import psutil
 
 from tinct_core.errors import Refusal
 from tinct_core.files import locked
-from tinct_core.gpus import visible_gpus
+from tinct_core.gpus import Gpu, read_gpu, visible_gpus
+from tinct_core.scheduling.machines import Device, Machine
 from tinct_core.settings import Settings
 
-VARIABLE = "TINCT_WORKER_DEVICES"
-"""How a worker hands its devices to its slots."""
+CPU = "cpu-"
 
 
-def find_devices(count: int | None) -> list[str]:
-    """The GPUs' UUIDs. Without a GPU, a device is a share of this worker's CPU."""
-    if gpus := visible_gpus():
-        if count and count > len(gpus):
-            raise Refusal.of("--devices", f"this machine shows {len(gpus)} GPU(s), not {count}")
-        return [gpu.uuid for gpu in gpus[:count]]
-    return [f"cpu-{socket.gethostname()}-{os.getpid()}-{index}" for index in range(count or 1)]
+def chosen_gpus(count: int | None) -> list[Gpu]:
+    gpus = visible_gpus()
+    if gpus and count and count > len(gpus):
+        raise Refusal.of("--devices", f"this machine shows {len(gpus)} GPU(s), not {count}")
+    return gpus[:count]
 
 
-@dataclass(frozen=True)
-class Reservation:
-    devices: list[str]
-    out_of: int
-    locks: list[int]
-
-    @property
-    def environment(self) -> dict[str, str]:
-        """The variables that confine an engine to these devices."""
-        if not self.devices[0].startswith("cpu-"):
-            return {"CUDA_VISIBLE_DEVICES": ",".join(self.devices)}
-        cores = max(1, len(os.sched_getaffinity(0)) * len(self.devices) // self.out_of)
-        return {"OMP_NUM_THREADS": str(cores)} if self.out_of > 1 else {}
+def host_name() -> str:
+    return re.sub(r"[^\w.-]", "-", socket.gethostname())
 
 
 @contextmanager
-def reserve(
-    settings: Settings, devices: Sequence[str], count: int, wait: Callable[[], bool]
-) -> Iterator[Reservation | None]:
-    """Waits for `count` of `devices`. `wait` pauses, and returns False to give up, which yields None.
+def own_name(settings: Settings) -> Iterator[str]:
+    """The host's, or with a number after it while another worker has that."""
+    with ExitStack() as stack:
+        for number in itertools.count(1):
+            name = host_name() if number == 1 else f"{host_name()}+{number}"
+            with suppress(BlockingIOError):
+                stack.enter_context(locked(settings.folder("devices") / f"{name}.worker", wait=False))
+                break
+        yield name
 
-    One job at a time gathers devices and keeps those it has, so a stream of small jobs cannot starve a large one.
+
+def describe(name: str, gpus: Sequence[Gpu], count: int | None) -> Machine:
+    """With its memory and load of this moment. Without a GPU, a device is a share of the CPU."""
+    if gpus:
+        devices = [Device(id=gpu.uuid, name=gpu.name, **read_gpu(gpu.uuid)._asdict()) for gpu in gpus]
+        has_bf16 = all(gpu.capability >= (8, 0) for gpu in gpus)
+        return Machine(name=name, kind="gpu" if has_bf16 else "gpu without bf16", devices=devices)
+    memory, load = psutil.virtual_memory(), psutil.cpu_percent() / 100
+    used = memory.total - memory.available
+    devices = [
+        Device(id=f"{CPU}{name}-{index}", name="CPU", memory=memory.total, memory_used=used, load=load)
+        for index in range(count or 1)
+    ]
+    return Machine(name=name, kind="cpu", devices=devices)
+
+
+def confinement(devices: Sequence[str], out_of: int) -> dict[str, str]:
+    """The variables that keep an engine to these devices."""
+    if not devices[0].startswith(CPU):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+    cores = max(1, len(os.sched_getaffinity(0)) * len(devices) // out_of)
+    return {"OMP_NUM_THREADS": str(cores)} if out_of > 1 else {}
+
+
+def bound_socket(settings: Settings, address: str | None) -> socket.socket:
+    """On a free port, at which the other machines of a job will find this one.
+
+    Its address is by default the one from which this machine reaches Redis, since they all do.
     """
-    folder = settings.folder("devices")
-    with ExitStack() as held:
-        locks: dict[str, int] = {}
-        with ExitStack() as turn:
-            has_turn = False
-            while len(locks) < count:
-                with suppress(BlockingIOError):
-                    has_turn = has_turn or bool(turn.enter_context(locked(folder / f"{devices[0]}.turn", wait=False)))
-                for device in devices if has_turn else ():
-                    if device not in locks and len(locks) < count:
-                        with suppress(BlockingIOError):
-                            locks[device] = held.enter_context(locked(folder / f"{device}.lock", wait=False))
-                if len(locks) < count and not wait():
-                    break
-        yield Reservation(list(locks), len(devices), list(locks.values())) if len(locks) == count else None
+    redis = urlsplit(settings.redis_url or "")
+    host = address or (redis.hostname if redis.scheme != "unix" else None) or "127.0.0.1"
+    family, _, _, _, place = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    if not address:
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect(place)  # This sends nothing.
+            place = route.getsockname()
+    bound = socket.socket(family)
+    bound.bind((place[0], 0))
+    return bound

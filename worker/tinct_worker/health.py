@@ -1,16 +1,12 @@
-"""`python -m tinct_worker.health` succeeds if Redis has heard lately from a slot on this machine."""
+"""`python -m tinct_worker.health` succeeds if Redis has heard lately from a worker on this machine."""
 
-import socket
 import sys
 
-from rq import Worker
-from rq.serializers import JSONSerializer
-
-from tinct_core.queue import connect
+from tinct_core.scheduling.machines import Machines, connect
 from tinct_core.settings import Settings
+from tinct_worker.devices import host_name
 
 if __name__ == "__main__":
-    # RQ forgets a worker whose heartbeats have stopped.
-    slots = Worker.all(connect(Settings.from_environment()), serializer=JSONSerializer)
-    if not any(slot.hostname == socket.gethostname() for slot in slots):
-        sys.exit("no slot of this machine is registered in Redis")
+    present = Machines(connect(Settings.from_environment())).present()
+    if not any(machine.name.partition("+")[0] == host_name() for machine in present):
+        sys.exit("no worker of this machine is known to Redis")

@@ -1,8 +1,9 @@
-"""`python -m tinct_worker.slot`: an RQ worker. A machine has one for each device, so that all can be busy."""
+"""`python -m tinct_worker.slot MACHINE`: an RQ worker. A machine has one for each device, so that all can be busy."""
 
 import logging
 import os
 import signal
+import sys
 from contextlib import suppress
 from types import FrameType
 
@@ -13,8 +14,11 @@ from rq.job import Job
 from rq.serializers import JSONSerializer
 
 from tinct_core.processes import die_with
-from tinct_core.queue import QUEUE, connect
+from tinct_core.scheduling.machines import connect
 from tinct_core.settings import Settings
+from tinct_worker.dispatch import deliveries
+
+SECONDS_BETWEEN_POLLS = 30
 
 
 class Slot(Worker):
@@ -37,14 +41,24 @@ class Slot(Worker):
         with suppress(RedisError):
             super().maintain_heartbeats(job, execution)
 
+    def subscribe(self) -> None:
+        """RQ's commands through Redis are not used, and their thread would not outlast an outage."""
 
-def main() -> None:
+
+def main(machine: str) -> None:
     redis = connect(Settings.from_environment(), timeout=None)
     try:
-        Slot([QUEUE], connection=redis, serializer=JSONSerializer).work(logging_level="WARNING")
+        slot = Slot(
+            [deliveries(redis, machine)],
+            connection=redis,
+            serializer=JSONSerializer,
+            worker_ttl=SECONDS_BETWEEN_POLLS + 15,
+        )
+        slot.max_connection_wait_time = 1.0
+        slot.work(logging_level="CRITICAL")
     except RedisError as error:
         logging.getLogger(__name__).warning("Redis does not answer: %s", error)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

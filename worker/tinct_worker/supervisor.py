@@ -1,92 +1,200 @@
-"""One attempt at one job: claim it, run the engine, and record how that ended."""
+"""One machine's share in one attempt at a job: claim it, run the engine, and record how that ended."""
 
+import errno
+import logging
+import math
 import os
+import shutil
 import signal
+import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 
-from tinct_core.errors import Lost, NotFound
-from tinct_core.jobs import State, SubmittedRun
-from tinct_core.processes import SignalFlag, describe_signal, python_module, spawn, stop, without_secrets
-from tinct_core.queue import JobQueue, interrupt
+from pydantic import TypeAdapter
+from redis import RedisError
+
+from tinct_core.errors import Lost, NotFound, Stopped
+from tinct_core.fence import ATTEMPT
+from tinct_core.files import locked
+from tinct_core.jobs import Jobs, SubmittedRun
+from tinct_core.processes import (
+    LOCKS,
+    SignalFlag,
+    adopt_orphans,
+    describe_signal,
+    end_descendants,
+    python_module,
+    spawn,
+    without_secrets,
+)
 from tinct_core.runs import Progress, Report
+from tinct_core.scheduling.line import LEAST_FREE_BYTES
+from tinct_core.scheduling.machines import Machines, connect
+from tinct_core.scheduling.state import STOPPED, Attempt, Ending, State
 from tinct_core.settings import Settings
 from tinct_core.tail import last_lines
-from tinct_worker.devices import VARIABLE, Reservation, reserve
+from tinct_core.topology import Topology
+from tinct_worker.devices import bound_socket, confinement
+from tinct_worker.watchdog import Watchdog
 
-POLL_SECONDS = 0.2
+log = logging.getLogger(__name__)
+
+DEVICE_COUNT, ADDRESS = "TINCT_WORKER_DEVICES", "TINCT_ADDRESS"
+"""How a worker tells its slots."""
+POLL_SECONDS = 0.1
+SECONDS_FOR_LOCKS = 10
 SECONDS_TO_CANCEL = 15
 SECONDS_TO_CHECKPOINT = 100
+SECONDS_TO_FOLLOW = 3
+"""After another machine's share has ended."""
+RESERVE_BYTES = 2**18
 
 
-def supervise(id: str) -> None:
+def supervise(id: str, token: str, index: int) -> None:
     """What RQ runs, in a process forked for the job. SIGTERM makes it checkpoint the job and put it back."""
-    shutdown = SignalFlag()
+    settings, shutdown = Settings.from_environment(), SignalFlag()
     signal.signal(signal.SIGTERM, lambda *_: shutdown.set())
-    queue = JobQueue(Settings.from_environment())
-    with ExitStack() as stack:
-        try:
-            run = queue.jobs.get(id)
-            lock = stack.enter_context(run.lock())
-        except (NotFound, FileNotFoundError, BlockingIOError):
-            return  # Deleted since, or another process has it.
-        devices, needed = os.environ[VARIABLE].split(","), run.job.hardware.devices
-
-        def keep_waiting() -> bool:
-            return run.state.status == "queued" and not shutdown.wait(POLL_SECONDS)
-
-        reservation = stack.enter_context(reserve(queue.settings, devices, min(needed, len(devices)), keep_waiting))
-        with run.changing_state() as state:
-            if state.status != "queued" or reservation is None:
-                return
-            if needed > len(devices):
-                state.status = "failed"
-                state.error = f"hardware.devices is {needed}, but the worker has {len(devices)}; lower it."
-                return
-            run.write(run.read(Report).model_copy(update={"error": None}))
-            run.write(run.read(Progress).model_copy(update={"stage": "starting", "seconds_left": None}))
-            state.status = "running"
-
-        exit_code = _run_engine(run, lock, reservation, shutdown)
-        with run.changing_state() as state:
-            _conclude(run, state, exit_code, shutting_down=shutdown.is_set())
-    if state.status == "queued":
-        queue.deliver(run, first=True)
-
-
-def _run_engine(run: SubmittedRun, lock: int, reservation: Reservation, shutdown: SignalFlag) -> int:
-    environment = without_secrets() | reservation.environment
-    with run.log_file.open("ab") as log:
-        # The engine shares the locks, so the run and its devices stay locked for as long as it lives.
-        command = python_module("tinct_core.engine", run.path)
-        engine = spawn(
-            command, env=environment, stdout=log, stderr=subprocess.STDOUT, pass_fds=[lock, *reservation.locks]
-        )
-    grace = SECONDS_TO_CANCEL
+    adopt_orphans()
     try:
-        while engine.poll() is None and not run.state.cancel_requested:
-            if shutdown.wait(POLL_SECONDS):
-                grace = SECONDS_TO_CHECKPOINT
-                break
-    finally:
-        stop(engine, grace)
-    return engine.returncode
+        with suppress(NotFound), ExitStack() as held:
+            Supervisor(settings, Jobs(settings).get(id), token, index, shutdown, held).work()
+    except Exception:
+        log.exception("The supervisor of job %s failed.", id)
+    with suppress(RedisError):
+        Machines(connect(settings)).wake()
 
 
-def _conclude(run: SubmittedRun, state: State, exit_code: int, *, shutting_down: bool) -> None:
-    report = run.read(Report)
-    if exit_code == 0 and report.verified:
-        state.status = "succeeded"
-    elif state.cancel_requested:
-        state.status = "cancelled"
-    elif exit_code == Lost.EXIT_STATUS:
-        interrupt(state, report.error or "A rank was lost.")
-    elif report.error:
-        state.status, state.error = "failed", report.error
-    elif shutting_down:
-        state.status = "queued"
-    elif exit_code < 0:
-        interrupt(state, f"The engine was ended by {describe_signal(-exit_code)}.")
-    else:
-        state.status = "failed"
-        state.error = f"The engine ended with status {exit_code} and no verified model: {last_lines(run.log_file, 1)}"
+@dataclass
+class Supervisor:
+    settings: Settings
+    run: SubmittedRun
+    token: str
+    index: int
+    shutdown: SignalFlag
+    held: ExitStack
+    _locks: list[int] = field(default_factory=list)
+    _listener: socket.socket | None = None
+
+    def work(self) -> None:
+        if not self._claim():
+            return
+        try:
+            self._prepare()
+            attempt = self._wait_for_the_others()
+            ending = self._run_engine(attempt) if attempt else STOPPED
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            cause = f"The worker could not run the engine ({error}); mend that and resume the job."
+            ending = Ending(kind="failed", cause=self.run.disk_is_full() if full else cause)
+        finally:
+            end_descendants()
+        self.run.end_share(self.token, self.index, ending, patience=math.inf)
+
+    def _claim(self) -> bool:
+        """If the locks are not to be had, the attempt is withdrawn in a moment and the job is placed anew."""
+        if not (attempt := self.run.state.current(self.token)):
+            return False
+        devices = [self.settings.folder("devices") / f"{each}.lock" for each in attempt.shares[self.index].devices]
+        try:
+            for path in (self.run.share_lock(self.index), *devices):
+                self._locks.append(self.held.enter_context(locked(path, wait=SECONDS_FOR_LOCKS)))
+        except BlockingIOError:
+            return False
+        with self.run.changing_state() as state:
+            claimed = state.claim(self.token, self.index)
+            if claimed and not any(share.claimed for share in attempt.shares):
+                self.run.write(self.run.read(Report).model_copy(update={"error": None}))
+                self.run.write(Progress(stage="starting", step=self.run.newest_checkpoint()))
+        return claimed
+
+    def _prepare(self) -> None:
+        if self.index:
+            return
+        self.run.reserve.write_bytes(os.urandom(RESERVE_BYTES))  # Zeros would be compressed away.
+        with self.run.changing_state() as state:
+            if (attempt := state.current(self.token)) and len(attempt.shares) > 1:
+                self._listener = self.held.enter_context(bound_socket(self.settings, os.environ.get(ADDRESS)))
+                attempt.rendezvous = self._listener.getsockname()[:2]
+
+    def _wait_for_the_others(self) -> Attempt | None:
+        """No engine starts until every machine has its devices."""
+        while (attempt := (state := self.run.state).current(self.token)) and self._grace(state) is None:
+            if all(share.claimed for share in attempt.shares) and (attempt.rendezvous or len(attempt.shares) == 1):
+                return attempt
+            self.shutdown.wait(POLL_SECONDS)
+        return None
+
+    def _grace(self, state: State) -> float | None:
+        """The seconds that the engine gets to stop, or None while it is to go on."""
+        attempt = state.current(self.token)
+        if attempt is None or attempt.shares[self.index].ended:
+            return 0
+        reasons = [
+            (attempt.ending, SECONDS_TO_FOLLOW),
+            (state.request == "cancel", SECONDS_TO_CANCEL),
+            (self.shutdown.is_set(), SECONDS_TO_CHECKPOINT),
+            (state.request == "pause", math.inf),
+        ]
+        return next((seconds for applies, seconds in reasons if applies), None)
+
+    def _run_engine(self, attempt: Attempt) -> Ending:
+        engine, watchdog = self._start_engine(attempt), Watchdog(self.run, self.settings, self.run.state.stalls)
+        # Counted down, and not read off a clock: a machine that was suspended has not used its time.
+        left: float | None = None
+        while (status := _status_within(engine, POLL_SECONDS)) is None:
+            with suppress(OSError):  # A shared folder's hiccup must not end the engine.
+                if (grace := self._grace(self.run.state)) is not None:
+                    if left is None and grace:
+                        engine.terminate()
+                    left = grace if left is None else min(left, grace)
+                if self.index == 0 and (cause := watchdog.stalled(POLL_SECONDS)):
+                    return Ending(kind="stalled", cause=cause)
+            if left is not None and (left := left - POLL_SECONDS) <= 0:
+                return STOPPED
+        return self._ending(status, asked_to_stop=left is not None)
+
+    def _start_engine(self, attempt: Attempt) -> subprocess.Popen[bytes]:
+        share, listener = attempt.shares[self.index], self._listener.fileno() if self._listener else None
+        topology = Topology(
+            len(share.devices),
+            len(attempt.shares),
+            self.index,
+            attempt.rendezvous,
+            shared_folder=True,
+            listener=listener,
+        )
+        environment = without_secrets() | confinement(share.devices, int(os.environ[DEVICE_COUNT]))
+        environment |= {ATTEMPT: self.token, LOCKS: " ".join(map(str, self._locks))}
+        self.run.note(f"Starting on {share.machine}.")
+        with self.run.log_file.open("ab") as output:
+            return spawn(
+                python_module("tinct_core.engine", self.run.path, TypeAdapter(Topology).dump_json(topology).decode()),
+                env=environment,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                # The run and its devices stay locked for as long as any of the engine's processes lives.
+                pass_fds=[*self._locks, *filter(None, [listener])],
+            )
+
+    def _ending(self, status: int, *, asked_to_stop: bool) -> Ending:
+        run, report = self.run, self.run.read(Report)
+        if status == 0 and (report.verified or self.index):
+            return Ending(kind="done")
+        if status == Stopped.EXIT_STATUS or (asked_to_stop and status == -signal.SIGTERM):
+            return STOPPED
+        if status == Lost.EXIT_STATUS:
+            return Ending(kind="lost", cause=report.error or "A rank was lost.")
+        if status < 0:
+            return Ending(kind="lost", cause=f"The engine was ended by {describe_signal(-status)}.")
+        if shutil.disk_usage(run.path).free < LEAST_FREE_BYTES and "disk is full" not in (report.error or ""):
+            return Ending(kind="failed", cause=run.disk_is_full())  # The engine had no room to say so.
+        last = last_lines(run.log_file, 1)
+        unexplained = f"The engine ended with status {status} and no verified model; its log ends: {last}"
+        return Ending(kind="failed", cause=report.error or unexplained)
+
+
+def _status_within(engine: subprocess.Popen[bytes], seconds: float) -> int | None:
+    with suppress(subprocess.TimeoutExpired):
+        return engine.wait(seconds)
+    return None

@@ -1,58 +1,113 @@
-"""The worker: keeps one slot running for each device, and puts lost jobs back in the queue."""
+"""The worker: says that this machine is present, keeps a slot running for each device, and helps to run the queue."""
 
 import logging
 import os
 import signal
 import subprocess
+import threading
 import time
+from contextlib import suppress
 
 from redis import RedisError
 
-from tinct_core.gpus import visible_gpus
-from tinct_core.processes import SignalFlag, python_module, spawn, stop
+from tinct_core.caches import prune_cache
+from tinct_core.errors import Refusal
+from tinct_core.processes import SignalFlag, adopt_orphans, end_descendants, python_module, spawn, stop
 from tinct_core.queue import JobQueue
 from tinct_core.settings import Settings
-from tinct_worker.devices import VARIABLE, find_devices
-from tinct_worker.supervisor import SECONDS_TO_CHECKPOINT
+from tinct_core.storage import remove_leftovers
+from tinct_worker.devices import bound_socket, chosen_gpus, describe, own_name
+from tinct_worker.dispatch import Dispatcher
+from tinct_worker.supervisor import ADDRESS, DEVICE_COUNT, SECONDS_TO_CHECKPOINT
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_RECOVERIES = 10
-SECONDS_TO_STOP = SECONDS_TO_CHECKPOINT + 5
+SECONDS_BETWEEN_CHORES = 600
+SECONDS_TO_STOP = SECONDS_TO_CHECKPOINT + 10
 
 
-def work(settings: Settings, devices: int | None) -> None:
+def work(settings: Settings, devices: int | None, address: str | None = None) -> None:
     """Runs until SIGTERM or Ctrl-C, then checkpoints the running jobs and puts them back in the queue."""
     queue = JobQueue(settings)
     queue.require_redis()
-    found = find_devices(devices)
-    environment = os.environ | {VARIABLE: ",".join(found)}
-    stopping = SignalFlag()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopping.set())
-    log.info("The worker is ready, with %d %s device(s).", len(found), "GPU" if visible_gpus() else "CPU")
-
-    slots: dict[int, subprocess.Popen[bytes]] = {}
-    next_recovery = 0.0
     try:
-        while not stopping.is_set():
-            for index in range(len(found)):
-                if index not in slots or slots[index].poll() is not None:
-                    slots[index] = spawn(python_module("tinct_worker.slot"), env=environment)
-            if time.monotonic() >= next_recovery:
-                _recover(queue)
-                next_recovery = time.monotonic() + SECONDS_BETWEEN_RECOVERIES
-            stopping.wait(1)
-    finally:
+        bound_socket(settings, address).close()
+    except OSError as error:
+        raise Refusal.of("--address", f"{address} is not one of this machine's addresses ({error})") from None
+    with own_name(settings) as name:
+        worker = Worker(queue, name, devices, address)
+        try:
+            worker.run()
+        finally:
+            worker.stop()
+
+
+class Worker:
+    def __init__(self, queue: JobQueue, name: str, devices: int | None, address: str | None) -> None:
+        self._queue, self._name, self._gpus = queue, name, chosen_gpus(devices)
+        self._count = len(self._gpus) or devices or 1
+        self._environment = os.environ | {DEVICE_COUNT: str(self._count), ADDRESS: address or ""}
+        self._dispatcher = Dispatcher(queue.jobs, queue.redis)
+        self._slots: list[subprocess.Popen[bytes]] = []
+        self._stopping = SignalFlag()
+        self._redis_is_away = False
+
+    def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: self._stopping.set())
+        adopt_orphans()
+        threading.Thread(target=self._do_chores, daemon=True).start()
+        log.info("%s is ready, with %d %s device(s).", self._name, self._count, "GPU" if self._gpus else "CPU")
+        while not self._stopping.is_set():
+            try:
+                self._serve()
+            except RedisError as error:
+                if not self._redis_is_away:
+                    log.warning("Redis does not answer. Running jobs go on, and the others wait. %s", error)
+                self._redis_is_away = True
+                self._recover()
+                self._stopping.wait(0.5)
+
+    def _serve(self) -> None:
+        machines = self._queue.machines
+        with machines.listen() as news:
+            while not self._stopping.is_set():
+                self._recover()
+                machines.announce(describe(self._name, self._gpus, self._count))
+                self._redis_is_away = False
+                while len(self._slots) < self._count:
+                    self._slots.append(spawn(python_module("tinct_worker.slot", self._name), env=self._environment))
+                self._dispatcher.place()
+                if news.get_message(timeout=1):
+                    while news.get_message():
+                        pass
+
+    def _recover(self) -> None:
+        """What a killed slot or supervisor leaves has come to this process."""
+        self._slots = [slot for slot in self._slots if slot.poll() is None]
+        end_descendants(spare=[slot.pid for slot in self._slots], patience=1)
+        self._dispatcher.recover()
+
+    def _do_chores(self) -> None:
+        """In a thread, since they read whole folders."""
+        settings = self._queue.settings
+        while True:
+            try:
+                self._queue.jobs.mend_line()
+                self._queue.wake_workers()
+                remove_leftovers(settings)
+                prune_cache(settings, settings.cache_bytes)
+            except OSError as error:
+                log.warning("The home could not be tidied: %s", error)
+            time.sleep(SECONDS_BETWEEN_CHORES)
+
+    def stop(self) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        for slot in slots.values():
+        with suppress(RedisError):
+            self._queue.machines.withdraw(self._name)
+        for slot in self._slots:
             slot.terminate()  # All at once, so that they checkpoint side by side.
-        for slot in slots.values():
+        for slot in self._slots:
             stop(slot, SECONDS_TO_STOP)
-
-
-def _recover(queue: JobQueue) -> None:
-    try:
-        queue.recover()
-    except RedisError as error:
-        log.warning("Redis does not answer: %s", error)
+        end_descendants(patience=5)
+        self._dispatcher.recover()

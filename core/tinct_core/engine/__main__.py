@@ -1,15 +1,23 @@
-"""`python -m tinct_core.engine RUN`, as started by a worker that holds the run's lock."""
+"""`python -m tinct_core.engine RUN TOPOLOGY`, as started by a supervisor that holds the run's lock."""
 
 import sys
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from tinct_core.engine.stages import execute
-from tinct_core.errors import Failure, Lost, Refusal, Stopped
+from tinct_core.errors import Failure, Refusal, Stopped
 from tinct_core.runs import Run
 from tinct_core.settings import Settings
+from tinct_core.topology import Topology
+
+
+def main(run: str, topology: str) -> None:
+    try:
+        execute(Run(Path(run)), Settings.from_environment(), TypeAdapter(Topology).validate_json(topology))
+    except (Failure, Refusal, Stopped) as error:
+        sys.exit(getattr(error, "EXIT_STATUS", 1))  # The cause is in the log and the report.
+
 
 if __name__ == "__main__":
-    try:
-        execute(Run(Path(sys.argv[1])), Settings.from_environment())
-    except (Failure, Refusal, Stopped) as error:
-        sys.exit(Lost.EXIT_STATUS if isinstance(error, Lost) else 1)  # The cause is in the log and the report.
+    main(*sys.argv[1:])

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
+from tinct_core.caches import mark_used
 from tinct_core.data.buckets import Crop, apply_crop
 from tinct_core.data.records import Picture
 from tinct_core.engine.context import Context
@@ -40,6 +41,7 @@ def _store(path: Path, tensors: dict[str, Tensor], source: str) -> None:
 
 def _own_missing(context: Context, entries: Mapping[Path, Item]) -> list[tuple[Path, Item]]:
     """Shared out before looking at the disk, which the other ranks are changing."""
+    mark_used(context.cache, entries)
     return [(path, item) for path, item in context.peers.own_share(list(entries.items())) if not path.exists()]
 
 

@@ -17,8 +17,10 @@ from torch import Tensor
 from tinct_core.engine.optimizers import AVERAGE
 from tinct_core.engine.parallel.peers import Peers
 from tinct_core.errors import Failure
+from tinct_core.fence import leave_if_superseded
 from tinct_core.files import atomic_folder, remove_folder, sync
 from tinct_core.runs import Run
+from tinct_core.stored import Stored
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +37,12 @@ class Counters(BaseModel):
     optimizer_groups: dict[str, dict[str, int | float]] = {}
 
 
-class Index(BaseModel):
-    format: int = 1
+class Index(Stored):
     counters: Counters
     weights: list[str]
     optimizer: list[str]
+    interim: bool = False
+    """Not asked for by its step. It does not count among those that are kept."""
 
     @property
     def files(self) -> list[str]:
@@ -91,6 +94,12 @@ class Checkpoint:
                 for label in file.keys():  # noqa: SIM118 (not a dict)
                     yield label, file.get_tensor(label)
 
+    def is_interim(self) -> bool:
+        try:
+            return self.index.interim
+        except (OSError, ValueError):
+            return False
+
     def is_whole(self) -> bool:
         try:
             for name in self.index.files:
@@ -106,43 +115,48 @@ def latest_checkpoint(run: Run) -> Checkpoint | None:
     return next(filter(Checkpoint.is_whole, map(Checkpoint, reversed(run.checkpoint_folders().values()))), None)
 
 
-def latest_step(run: Run) -> int:
-    return max(run.checkpoint_folders(), default=0)
-
-
 def shared_checkpoint(run: Run, peers: Peers) -> Checkpoint | None:
-    """The first machine's latest, on every rank. The other machines get a copy in their scratch folder."""
+    """The first machine's latest, on every rank. Machines with folders of their own get a copy in their scratch."""
     latest = latest_checkpoint(run) if peers.is_first else None
     name, *files = peers.share([latest.path.name, INDEX, *latest.index.files] if latest else [""])
     if not name:
         return None
+    if peers.topology.shared_folder:
+        return Checkpoint(run.checkpoints / Path(name).name)
     path = (run.scratch if peers.topology.machine else run.checkpoints) / Path(name).name
     for file in files:
         peers.share_file(path / Path(file).name)
     return Checkpoint(path)
 
 
-def save_checkpoint(run: Run, peers: Peers, state: TrainingState) -> None:
+def save_checkpoint(run: Run, peers: Peers, state: TrainingState, *, interim: bool = False) -> None:
     """Every rank helps to gather, and the first writes."""
     path = run.checkpoints / f"step-{state.step:06d}"
     with atomic_folder(path, run.scratch) if peers.is_first else nullcontext() as folder:
         index = Index(
             counters=state.counters,
-            weights=_write(_finite(state), folder, "weights", peers),
+            weights=_write(run, peers, _finite(state), folder, "weights"),
             optimizer=_write(
-                ((f"{name}:{key}", each) for name, key, each in state.optimizer), folder, "optimizer", peers
+                run, peers, ((f"{name}:{key}", each) for name, key, each in state.optimizer), folder, "optimizer"
             ),
+            interim=interim,
         )
         if folder:
             sync(run.metrics_file)  # After a power cut, the metrics must reach at least as far as the checkpoint.
             (folder / INDEX).write_text(index.model_dump_json())
+            leave_if_superseded(run.path)
 
     if peers.is_first:
-        # One with a later step is a damaged one that was passed over. It must not push this one out.
-        earlier = [folder for step, folder in run.checkpoint_folders().items() if step <= state.step]
-        for old in earlier[: -run.job.train.keep_checkpoints]:
-            remove_folder(old, run.scratch)
+        _prune(run, state.step)
     peers.barrier()
+
+
+def _prune(run: Run, newest: int) -> None:
+    # One with a later step is a damaged one that was passed over. It must not push the newest out.
+    earlier = {step: Checkpoint(folder) for step, folder in run.checkpoint_folders().items() if step <= newest}
+    asked_for = [step for step, checkpoint in earlier.items() if not checkpoint.is_interim()]
+    for step in earlier.keys() - {newest, *asked_for[-run.job.train.keep_checkpoints :]}:
+        remove_folder(earlier[step].path, run.scratch)
 
 
 def _finite(state: TrainingState) -> Iterator[tuple[str, Tensor]]:
@@ -154,12 +168,13 @@ def _finite(state: TrainingState) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor
 
 
-def _write(tensors: Iterable[tuple[str, Tensor]], folder: Path | None, stem: str, peers: Peers) -> list[str]:
+def _write(run: Run, peers: Peers, tensors: Iterable[tuple[str, Tensor]], folder: Path | None, stem: str) -> list[str]:
     files: list[str] = []
     for group in _groups(tensors, keep=folder is not None):
         files.append(f"{stem}-{len(files):04d}.safetensors")
         if folder:
             save_file(group, folder / files[-1])
+            run.show_life()
         peers.barrier()  # Or the others would wait out a slow disk inside the next gather.
     return files
 

@@ -1,11 +1,13 @@
 """How an attempt at training can end, in a form that crosses processes and machines."""
 
+import textwrap
 from typing import Literal
 
 import torch
 from pydantic import BaseModel
 
 from tinct_core.errors import Failure, Lost, Problem, Refusal, Stopped
+from tinct_core.runs import Run
 
 
 class Retreat(BaseModel):
@@ -36,13 +38,14 @@ class Outcome(BaseModel):
         return {"stopped": Stopped, "lost": Lost}.get(self.kind, Failure)(self.message)
 
 
-def explain(error: BaseException) -> str:
+def explain(error: BaseException, run: Run) -> str:
     """An unexpected error, in one sentence."""
     if isinstance(error, torch.OutOfMemoryError):
         return (
             "The GPU ran out of memory. Leave hardware.micro_batch and hardware.gradient_checkpointing at auto, "
             "set hardware.offload, or lower train.resolution."
         )
-    if "No space left" in str(error):  # safetensors gives no errno.
-        return "The disk is full. Free some space and train the run again; its last checkpoint is whole."
-    return f"{type(error).__name__}: {error} (train.log has the details)"
+    if "No space left" in str(error) or "quota exceeded" in str(error):  # safetensors gives no errno.
+        return run.disk_is_full()
+    first_line = textwrap.shorten(str(error).strip().partition("\n")[0], 300)
+    return f"{type(error).__name__}: {first_line} (train.log has the details; resume the run once that is mended)"

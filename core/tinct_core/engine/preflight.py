@@ -5,7 +5,6 @@ import math
 import shutil
 
 from tinct_core.defaults import OPTIMIZERS
-from tinct_core.engine.checkpoint import latest_step
 from tinct_core.engine.context import Context
 from tinct_core.engine.hardware import DTYPES
 from tinct_core.engine.loading import ModelFiles
@@ -21,7 +20,7 @@ def check_base(context: Context) -> None:
     """A local base can be replaced between two attempts. One from the Hub is held to its commit."""
     run, base = context.run, context.model.base
     if context.peers.is_first and not all(source.revision for source in base.sources.values()):
-        if latest_step(run):
+        if run.newest_checkpoint():
             require_same_base(run, context.model)
         run.write(Basis(fingerprint=context.model.fingerprint()))
 
@@ -41,9 +40,9 @@ def check_method(context: Context) -> None:
 def _check_disk(context: Context, trained: int) -> None:
     run, model, options = context.run, context.model, context.run.job.train
     one = trained * (OPTIMIZERS[options.optimizer].checkpoint_bytes + 4 * bool(options.ema_decay))
-    every, done = options.checkpoint_every, latest_step(run)
+    every, done = options.checkpoint_every, run.newest_checkpoint()
     to_come = math.ceil(run.steps / every) - done // every if done < run.steps else 0
-    # A new one is complete before the oldest goes.
+    # A new one is complete before the oldest goes. One that is made by the clock is not foreseen.
     most = max(0, min(options.keep_checkpoints + 1 - len(run.checkpoint_folders()), to_come))
     exported = trained
     if trains_base(run.job):
@@ -91,8 +90,8 @@ def check_agreement(context: Context) -> None:
 
 
 def _check_machine_order(context: Context) -> None:
-    machine, reached = context.peers.topology.machine, context.peers.share(latest_step(context.run))
+    machine, reached = context.peers.topology.machine, context.peers.share(context.run.newest_checkpoint())
     # Another machine's run is a folder within its --output.
-    if machine and (own := latest_step(Run(context.run.path.parent))) > reached:
+    if machine and (own := Run(context.run.path.parent).newest_checkpoint()) > reached:
         cause = f"machine {machine} holds this run up to step {own}, and machine 0 only up to {reached}"
         raise Refusal.of("--machine-rank", f"{cause}; give 0 to the machine that holds the checkpoints")

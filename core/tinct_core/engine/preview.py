@@ -58,16 +58,11 @@ class Previews:
         job, family, device = self.context.run.job, self.trainee.family, self.context.device
         with device.autocast():
             text = self.trainee.conditioning([prompt, ""], self.text.get([prompt, ""]))
-        size, samples = job.side, job.samples
-        return denoise(
-            family,
-            text,
-            device,
-            size,
-            steps=samples.steps,
-            guidance=samples.guidance,
-            seed=job.seed + index,
-        )
+        run, samples = self.context.run, job.samples
+        with family.part(run.manifest.base.entry.denoiser).register_forward_hook(lambda *_: run.show_life()):
+            return denoise(
+                family, text, device, job.side, steps=samples.steps, guidance=samples.guidance, seed=job.seed + index
+            )
 
     def _save(self, step: int, drawn: list[Tensor]) -> None:
         for index, latents in enumerate(drawn if self.context.peers.is_first else ()):

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from tinct_core.caches import mark_used
 from tinct_core.data.buckets import Size
 from tinct_core.data.records import Picture
 from tinct_core.engine.cache import TextCache, entry
@@ -50,6 +51,7 @@ def _draw_into_cache(context: Context, text: TextCache, prompt: str, count: int)
         sampling,
     )
     paths = [entry(context.cache / "class", ".png", *key, seed) for seed in range(count)]
+    mark_used(context.cache, paths)
     if missing := [seed for seed in context.peers.own_share(range(count)) if not paths[seed].exists()]:
         encoded = text.get([prompt, ""])
         family = model.load_for_inference([family_entry.denoiser, "vae"], device.place, device.dtype)

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from tqdm import tqdm
 
 from tinct_core.engine.trackers import Trackers
+from tinct_core.fence import leave_if_superseded
 from tinct_core.files import atomic_file, write_text
 from tinct_core.runs import Progress, Report, Run
 
@@ -56,6 +57,7 @@ class Reporter:
         self._write(self._run.read(Report).model_copy(update=fields))
 
     def preview(self, step: int, index: int, picture: Image.Image) -> None:
+        leave_if_superseded(self._run.path)
         with atomic_file(self._run.samples / f"step-{step:06d}-{index:02d}.png") as file:
             picture.save(file, "PNG")
         self._trackers.picture(step, f"preview {index}", picture)
@@ -84,6 +86,7 @@ class Reporter:
         """Forgets the steps after `done`, which are about to be trained again."""
         kept = (row for row in self._run.metrics() if row["step"] <= done)
         if not self._silent:
+            leave_if_superseded(self._run.path)
             write_text(self._run.metrics_file, "".join(json.dumps(row) + "\n" for row in kept))
         self.report(failed_previews=[step for step in self._run.read(Report).failed_previews if step < done])
         self._progress = Progress(stage="training", step=done)
@@ -100,6 +103,7 @@ class Reporter:
         assert self._meter is not None
         if self._silent:
             return
+        leave_if_superseded(self._run.path)
         with self._run.metrics_file.open("a") as file:
             file.write(json.dumps(metrics.row()) + "\n")
         self._trackers.numbers(metrics.step, {name: each for name, each in metrics.row().items() if name != "step"})

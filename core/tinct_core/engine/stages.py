@@ -2,7 +2,9 @@
 
 import logging
 import shutil
+from contextlib import ExitStack
 
+from tinct_core.caches import using_cache
 from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.engine.export import export
 from tinct_core.engine.hardware import choose_device, release_memory
@@ -29,11 +31,13 @@ def execute(run: Run, settings: Settings, topology: Topology | None = None, *, c
         launch(run.path, settings, topology, console=False)
         return
 
-    with logging_to(run.log_file, console=console):
+    with logging_to(run.log_file, console=console), ExitStack() as stack:
         reporter = Reporter(run)
         try:
-            reporter.begin()
-            shutil.rmtree(run.scratch, ignore_errors=True)
+            stack.enter_context(using_cache(settings))
+            if not (topology.shared_folder and topology.machine):
+                reporter.begin()
+                shutil.rmtree(run.scratch, ignore_errors=True)
             if run.job.output.push_to and topology.machine == 0:
                 check_repository(run.job.output)
             if run.job.hardware.chosen_strategy == "single":
@@ -49,8 +53,8 @@ def execute(run: Run, settings: Settings, topology: Topology | None = None, *, c
             reporter.fail(str(error))
             raise
         except Exception as error:
-            reporter.fail(explain(error), error)
-            raise Failure(explain(error)) from error
+            reporter.fail(cause := explain(error, run), error)
+            raise Failure(cause) from error
 
 
 def _export(run: Run, reporter: Reporter) -> None:

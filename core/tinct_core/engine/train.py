@@ -3,6 +3,7 @@
 import logging
 
 from tinct_core.engine.checkpoint import save_checkpoint
+from tinct_core.engine.clock import CheckpointClock
 from tinct_core.engine.context import Context
 from tinct_core.engine.examples import held_out_examples
 from tinct_core.engine.preview import Previews
@@ -34,11 +35,14 @@ def train(context: Context, updater: Updater, previews: Previews, done: int) -> 
 
     with reporter.training(done), stop_requests() as stop:
         preview(done)
+        clock = CheckpointClock(60 * run.job.train.checkpoint_minutes)
         for step in range(done + 1, run.steps + 1):
             reporter.record(updater.update(step)._replace(validation_loss=validation_loss(step)))
-            [stopping] = peers.sum([stop.is_set()])
-            if stopping or step % run.job.train.checkpoint_every == 0 or step == run.steps:
-                save_checkpoint(run, peers, updater.state(step))
+            stopping, overdue = peers.sum([stop.is_set(), clock.is_due()])
+            asked_for = bool(stopping) or step % run.job.train.checkpoint_every == 0 or step == run.steps
+            if asked_for or overdue:
+                with clock.saving():
+                    save_checkpoint(run, peers, updater.state(step), interim=not asked_for)
             if stopping:
                 raise Stopped(f"Stopped after step {step}, with a checkpoint.")
             preview(step)

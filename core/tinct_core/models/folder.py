@@ -63,6 +63,8 @@ class Folder:
         weights = [name for variants in found for name in variants.get(variant) or variants[None]]
         for name in weights:
             self._check_shards(name, weights)
+        for part in parts:
+            self._check_index(part)
         if self.revision is None:
             for name in weights:
                 self._check_whole(name)
@@ -117,6 +119,13 @@ class Folder:
         for number in range(1, int(match["shards"] or 0) + 1) if match else ():
             if (shard := re.sub(r"-\d+-of-", f"-{number:05d}-of-", name)) not in weights:
                 raise self.refusal(f"lacks {shard}; copy or download the whole folder again")
+
+    def _check_index(self, part: str) -> None:
+        """The loaders would open whatever path a sharded model's index names."""
+        for index in (self.path / part).glob("*.safetensors.index*.json"):
+            shards = self.config(name := index.relative_to(self.path).as_posix()).get("weight_map")
+            if not isinstance(shards, dict) or not all(WEIGHTS.fullmatch(str(each)) for each in shards.values()):
+                raise self.refusal(f"has a {name} that names other files than its shards; download it again")
 
     def _check_whole(self, name: str) -> None:
         try:

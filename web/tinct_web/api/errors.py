@@ -1,5 +1,6 @@
 """Tinct's errors as HTTP answers."""
 
+import errno
 from http import HTTPStatus
 from typing import Any
 
@@ -25,12 +26,17 @@ class Refused(BaseModel):
 RESPONSES: dict[int | str, dict[str, Any]] = {422: {"model": Refused, "description": "Refused before any work"}}
 
 
+def _text(message: object) -> str:
+    """A name from the request may hold half of a surrogate pair, which UTF-8 cannot carry."""
+    return str(message).encode(errors="backslashreplace").decode()
+
+
+def _plain(message: object, status: HTTPStatus) -> JSONResponse:
+    return JSONResponse({"detail": _text(message)}, status)
+
+
 def _refused(problems: tuple[Problem, ...] | list[Problem]) -> JSONResponse:
-    # A name from the request may hold half of a surrogate pair, which UTF-8 cannot carry.
-    detail = [
-        {key: text.encode(errors="backslashreplace").decode() for key, text in problem._asdict().items()}
-        for problem in problems
-    ]
+    detail = [{"field": _text(field), "message": _text(message)} for field, message in problems]
     return JSONResponse({"detail": detail}, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
@@ -53,12 +59,18 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(NotFound)
     def not_found(request: Request, error: NotFound) -> JSONResponse:
-        return JSONResponse({"detail": str(error)}, HTTPStatus.NOT_FOUND)
+        return _plain(error, HTTPStatus.NOT_FOUND)
 
     @app.exception_handler(Conflict)
     def conflict(request: Request, error: Conflict) -> JSONResponse:
-        return JSONResponse({"detail": str(error)}, HTTPStatus.CONFLICT)
+        return _plain(error, HTTPStatus.CONFLICT)
 
     @app.exception_handler(Failure)
     def failure(request: Request, error: Failure) -> JSONResponse:
-        return JSONResponse({"detail": str(error)}, HTTPStatus.INTERNAL_SERVER_ERROR)
+        return _plain(error, HTTPStatus.INTERNAL_SERVER_ERROR)
+
+    @app.exception_handler(OSError)
+    def disk(request: Request, error: OSError) -> JSONResponse:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise error
+        return _plain("the server's disk is full; make room, as with `tinct clean`", HTTPStatus.INSUFFICIENT_STORAGE)

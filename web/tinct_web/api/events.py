@@ -2,15 +2,20 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterable
 
 from fastapi import APIRouter
 from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from tinct_core.jobs import ENDED, JobView, SubmittedRun
-from tinct_core.tail import Tail
-from tinct_web.api.shared import TheRun
+from tinct_core.errors import NotFound
+from tinct_core.jobs import SubmittedRun
+from tinct_core.queue import JobQueue
+from tinct_core.scheduling.state import ENDED
+from tinct_core.tail import Tail, start_of_last_lines
+from tinct_core.views import JobView
+from tinct_web.api.shared import Count, TheQueue, TheRun
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
@@ -18,22 +23,31 @@ POLL_SECONDS = 0.5
 
 
 class _Watcher:
-    def __init__(self, run: SubmittedRun) -> None:
-        self._run, self._log, self._metrics = run, Tail(run.log_file), Tail(run.metrics_file)
+    def __init__(self, queue: JobQueue, run: SubmittedRun, tail: int | None) -> None:
+        self._queue, self._run = queue, run
+        self._log, self._metrics = (
+            Tail(file, 0 if tail is None else start_of_last_lines(file, tail))
+            for file in (run.log_file, run.metrics_file)
+        )
+        self._samples_changed: float | None = None
         self._step = 0
         self._samples: set[str] = set()
         self._view: JobView | None = None
         self.ended = False
 
     def news(self) -> list[ServerSentEvent]:
-        view = self._run.view()  # Read first: if it has ended, the files read below are complete.
+        try:
+            view = self._queue.view(self._run)  # Read first: if it has ended, the files read below are complete.
+        except NotFound:
+            self.ended = True
+            return []
         lines, rows = self._log.new_lines(), self._metrics.new_lines()
         events = [ServerSentEvent(event="log", data=line) for line in lines]
         for row in map(json.loads, rows):
             if row["step"] > self._step:  # A resume rewrites the file.
                 self._step = row["step"]
                 events.append(ServerSentEvent(event="metrics", data=row))
-        for sample in self._run.artifacts(("samples",)):
+        for sample in self._run.artifacts(("samples",)) if self._may_have_new_samples() else ():
             if sample.path not in self._samples:
                 self._samples.add(sample.path)
                 events.append(ServerSentEvent(event="sample", data=sample))
@@ -44,11 +58,20 @@ class _Watcher:
             events.append(ServerSentEvent(event="status", data=view))
         return events
 
+    def _may_have_new_samples(self) -> bool:
+        """A folder can change twice within one tick of the clock, so its time counts only once it is old."""
+        changed = self._run.samples.stat().st_mtime if self._run.samples.exists() else 0
+        known, self._samples_changed = self._samples_changed, changed if time.time() - changed > 2 else None
+        return changed != known
+
 
 @router.get("/{id}/events", response_class=EventSourceResponse)
-async def events(run: TheRun) -> AsyncIterable[ServerSentEvent]:
-    """`log`, `metrics`, `sample` and `status` events, from the job's start. The last one is its final status."""
-    watcher = _Watcher(run)
+async def events(run: TheRun, queue: TheQueue, tail: Count | None = None) -> AsyncIterable[ServerSentEvent]:
+    """`log`, `metrics`, `sample` and `status` events, from the job's start. The last one is its final status.
+
+    With `tail`, the log and the metrics start with that many of their last lines.
+    """
+    watcher = await run_in_threadpool(_Watcher, queue, run, tail)
     while not watcher.ended:
         news = await run_in_threadpool(watcher.news)
         for event in news:

@@ -1,31 +1,25 @@
-"""Routes for submitting, reading, cancelling and deleting jobs."""
+"""Routes for submitting and reading jobs."""
 
-from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query
 from fastapi.responses import PlainTextResponse, StreamingResponse
-from pydantic import BaseModel
 
 from tinct_core.job import Job
-from tinct_core.jobs import JobView
 from tinct_core.plan import Check
-from tinct_core.tail import Tail
-from tinct_web.api.shared import TheQueue, TheRun
+from tinct_core.scheduling.state import Status
+from tinct_core.tail import chunks, start_of_last_lines
+from tinct_core.views import JobPage, JobView, job_page
+from tinct_web.api.shared import Count, TheQueue, TheRun
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
-
-
-class JobPage(BaseModel):
-    items: list[JobView]
-    total: int
 
 
 @router.post("", status_code=HTTPStatus.CREATED)
 def submit(job: Job, queue: TheQueue, idempotency_key: Annotated[str | None, Header(min_length=1)] = None) -> JobView:
     """Checks the job, freezes its data and queues it. Sent again with the same key, it gives the same job."""
-    return queue.submit(job, idempotency_key).view()
+    return queue.view(queue.submit(job, idempotency_key))
 
 
 @router.post("/check", response_model_exclude_unset=True)
@@ -36,41 +30,33 @@ def check(job: Job, queue: TheQueue) -> Check:
 
 @router.get("")
 def list_jobs(
-    queue: TheQueue, limit: Annotated[int, Query(ge=1, le=500)] = 50, offset: Annotated[int, Query(ge=0)] = 0
+    queue: TheQueue,
+    limit: Annotated[int, Query(ge=1, le=500)] = 50,
+    offset: Count = 0,
+    search: Annotated[str, Query(max_length=200, description="Words that the name or the id must hold.")] = "",
+    status: Status | None = None,
 ) -> JobPage:
     """Newest first."""
-    runs = queue.jobs.all()
-    return JobPage(items=[run.view() for run in runs[offset : offset + limit]], total=len(runs))
+    return job_page(queue.jobs, queue.line(), limit=limit, offset=offset, search=search, status=status)
 
 
 @router.get("/{id}")
-def read_job(run: TheRun) -> JobView:
-    return run.view()
-
-
-@router.delete("/{id}", status_code=HTTPStatus.NO_CONTENT)
-def delete_job(id: str, queue: TheQueue) -> None:
-    """Removes a job that has ended, with its checkpoints and its model."""
-    queue.delete(id)
-
-
-@router.post("/{id}/cancel")
-def cancel(id: str, queue: TheQueue) -> JobView:
-    """A running job turns `cancelled` once its process is gone."""
-    return queue.cancel(id).view()
+def read_job(run: TheRun, queue: TheQueue) -> JobView:
+    return queue.view(run)
 
 
 @router.get("/{id}/logs", response_class=PlainTextResponse)
-def logs(run: TheRun) -> StreamingResponse:
-    def chunks() -> Iterator[str]:
-        tail = Tail(run.log_file)
-        while lines := tail.new_lines():
-            yield "\n".join(lines) + "\n"
-
-    return StreamingResponse(chunks(), media_type="text/plain", headers={"X-Content-Type-Options": "nosniff"})
+def logs(
+    run: TheRun,
+    offset: Annotated[Count, Query(description="Start at this byte.")] = 0,
+    tail: Annotated[Count | None, Query(description="Only this many last lines.")] = None,
+) -> StreamingResponse:
+    """The header `Log-Offset` says at which byte the answer starts."""
+    start = max(offset, start_of_last_lines(run.log_file, tail) if tail is not None else 0)
+    return StreamingResponse(chunks(run.log_file, start), media_type="text/plain", headers={"Log-Offset": str(start)})
 
 
 @router.get("/{id}/metrics")
-def metrics(run: TheRun, after: Annotated[int, Query(ge=0)] = 0) -> list[dict[str, Any]]:
+def metrics(run: TheRun, after: Count = 0) -> list[dict[str, Any]]:
     """One row for each update after step `after`."""
     return [row for row in run.metrics() if row["step"] > after]

@@ -3,12 +3,15 @@
 from typing import Annotated
 
 from fastapi import Depends, Request
+from pydantic import Field
 
 from tinct_core.datasets import Datasets
 from tinct_core.jobs import SubmittedRun
 from tinct_core.queue import JobQueue
 
 PREFIX = "/api/v1"
+
+Count = Annotated[int, Field(ge=0, lt=2**53)]
 
 
 def _queue(request: Request) -> JobQueue:

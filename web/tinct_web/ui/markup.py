@@ -4,8 +4,9 @@ from datetime import timedelta
 from html import escape
 from urllib.parse import quote
 
-from tinct_core.jobs import JobView, SubmittedRun
+from tinct_core.jobs import SubmittedRun
 from tinct_core.runs import Artifact
+from tinct_core.views import JobView
 from tinct_web.api.shared import PREFIX
 
 PREVIEWS_SHOWN = 48

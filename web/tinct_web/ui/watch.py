@@ -9,8 +9,9 @@ import pandas
 
 from tinct_core.errors import Conflict, Failure, NotFound
 from tinct_core.exports import export_checkpoint
-from tinct_core.jobs import ENDED, SubmittedRun
+from tinct_core.jobs import SubmittedRun
 from tinct_core.queue import JobQueue
+from tinct_core.scheduling.state import ENDED
 from tinct_core.tail import last_lines
 from tinct_web.ui import markup
 
@@ -65,7 +66,7 @@ class JobPanel:
 
     def _on_cancel(self, id: str) -> None:
         with suppress(Conflict, NotFound):  # It ended first, and the next refresh shows how.
-            self._queue.cancel(id)
+            self._queue.stop(id, "cancel")
 
     def _on_export(self, id: str, step: str | None) -> str:
         if not (step and step.isdecimal()):
@@ -80,7 +81,7 @@ class JobPanel:
         """Sends only what changed, so that previews do not flicker and the log keeps its scroll position."""
         try:
             run = self._queue.jobs.get(id or "")
-            job, log = run.view(), last_lines(run.log_file, LOG_LINES)
+            job, log = self._queue.view(run), last_lines(run.log_file, LOG_LINES)
             kept = [(f"Step {step}", str(step)) for step in reversed(run.checkpoint_folders())]
             now: dict[Any, Any] = {
                 self._status: markup.status(job),

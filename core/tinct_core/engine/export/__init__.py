@@ -15,6 +15,7 @@ from tinct_core.engine.methods import trains_base
 from tinct_core.engine.preflight import require_same_base
 from tinct_core.engine.progress import Reporter
 from tinct_core.errors import Failure
+from tinct_core.fence import leave_if_superseded
 from tinct_core.files import atomic_folder
 from tinct_core.runs import Run, Verification
 
@@ -30,6 +31,7 @@ def export(run: Run, model: ModelFiles, checkpoint: Checkpoint, device: Device, 
     formats = formats_for(run, model, device)
     with atomic_folder(run.output, run.scratch) as folder:
         verification = _write(formats, checkpoint, folder, reporter)
+        leave_if_superseded(run.path)
     reporter.report(verified=not verification.problems, verification=verification)
     _conclude(formats, verification, run.output.name)
 

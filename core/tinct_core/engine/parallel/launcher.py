@@ -8,8 +8,9 @@ import sys
 import time
 import traceback
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import DupFd
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from tinct_core.engine.parallel.watch import POLL_SECONDS, SECONDS_OF_SILENCE, W
 from tinct_core.engine.rank import train_rank
 from tinct_core.engine.signals import ignoring_ctrl_c, stop_requests
 from tinct_core.errors import Failure, Refusal, Stopped
-from tinct_core.processes import describe_signal, die_with
+from tinct_core.processes import LOCKS, describe_signal, die_with
 from tinct_core.runs import Run
 from tinct_core.settings import Settings
 from tinct_core.topology import Topology
@@ -32,6 +33,13 @@ log = logging.getLogger(__name__)
 
 # Fresh interpreters: neither CUDA nor OpenMP survives a fork.
 PROCESSES: Any = multiprocessing.get_context("spawn")
+
+
+class _Locks:
+    """Hands the launcher's inherited locks to a rank as it starts, so that they are held until the last is gone."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ([DupFd(int(each)) for each in os.environ.get(LOCKS, "").split()],)
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Attempt:
     console: bool
     number: int
     retreat: Retreat
+    locks: object = field(default_factory=_Locks)
 
 
 def launch(run: Path, settings: Settings, topology: Topology, *, console: bool) -> None:
@@ -127,7 +136,7 @@ def run_rank(attempt: Attempt, local_rank: int) -> None:
         if _is_from_the_network(error):
             # Most likely another rank has died. Its launcher will say how, and that must come first.
             time.sleep(SECONDS_OF_SILENCE + 5)
-        publish(meeting.open(f"{attempt.number}/launchers"), _outcome(error, peers.rank))
+        publish(meeting.open(f"{attempt.number}/launchers"), _outcome(error, peers.rank, Run(attempt.run)))
         status = 1
     finally:
         sys.stderr.flush()
@@ -141,7 +150,7 @@ def _is_from_the_network(error: BaseException | None) -> bool:
     return is_own or _is_from_the_network(error.__cause__)
 
 
-def _outcome(error: BaseException, rank: int) -> Outcome:
+def _outcome(error: BaseException, rank: int, run: Run) -> Outcome:
     details = f"On rank {rank}:\n{''.join(traceback.format_exception(error))}"
     if isinstance(error, Refusal):
         return Outcome(kind="refused", message=str(error), problems=list(error.problems))
@@ -150,4 +159,7 @@ def _outcome(error: BaseException, rank: int) -> Outcome:
     if isinstance(error, StartAgain):
         cause = details if error.__cause__ else ""
         return Outcome(kind="again", message=str(error), retreat=error.retreat, traceback=cause)
-    return Outcome(kind="failed", message=f"Rank {rank}: {explain(error)}", traceback=details)
+    if _is_from_the_network(error):
+        message = f"Rank {rank} waited in vain for the others: one of them hangs, or the network is down."
+        return Outcome(kind="lost", message=message, traceback=details)
+    return Outcome(kind="failed", message=f"Rank {rank}: {explain(error, run)}", traceback=details)

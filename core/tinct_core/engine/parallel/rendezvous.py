@@ -60,16 +60,19 @@ def meeting_of(topology: Topology) -> Iterator[Meeting]:
         way_out = "give machine 0's IP address (with torchrun, as --master-addr or --local-addr)"
         raise Refusal.of("--rendezvous", f"{host} is {address[0]} here, which no other machine can reach; {way_out}")
     hosted_by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    server = _serve(host, port, family) if topology.launcher == 0 and not hosted_by_torchrun else None
+    server = (
+        _serve(host, port, family, topology.listener) if topology.launcher == 0 and not hosted_by_torchrun else None
+    )
     own_address = _wait_for(str(address[0]), port)
     yield Meeting((str(address[0]), port), "lo" if topology.machines == 1 else _interface_with(own_address))
     del server
 
 
-def _serve(host: str, port: int, family: socket.AddressFamily) -> dist.Store:
+def _serve(host: str, port: int, family: socket.AddressFamily, bound: int | None) -> dist.Store:
     try:
         # Bound here, since torch would listen on every interface.
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family) if bound is None else socket.socket(fileno=bound)
+        listener.listen()
     except OSError as error:
         way_out = "on machine 0 it must be that machine's own address, and a free port"
         raise Refusal.of("--rendezvous", f"cannot listen on {host}:{port} ({error.strerror}); {way_out}") from None

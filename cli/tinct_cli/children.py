@@ -1,0 +1,38 @@
+"""The processes of `tinct up`, each started again when it dies."""
+
+import logging
+import subprocess
+import time
+from collections.abc import Callable
+
+from tinct_core.errors import Failure
+from tinct_core.processes import stop
+
+log = logging.getLogger(__name__)
+
+MAX_EARLY_EXITS = 3
+SECONDS_OF_A_GOOD_START = 30
+
+
+class Child:
+    def __init__(self, name: str, start: Callable[[], subprocess.Popen[bytes]], grace: float) -> None:
+        """`grace` is the seconds that it gets to stop."""
+        self._name, self._start, self._grace = name, start, grace
+        self._process, self._started, self._early_exits = start(), time.monotonic(), 0
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        stop(self._process, self._grace)
+
+    def keep_running(self) -> None:
+        """Gives up on one that keeps ending by itself as soon as it has started."""
+        if (status := self._process.poll()) is None:
+            return
+        is_early = status > 0 and time.monotonic() - self._started < SECONDS_OF_A_GOOD_START
+        self._early_exits = self._early_exits + 1 if is_early else 0
+        if self._early_exits > MAX_EARLY_EXITS:
+            raise Failure(f"{self._name} keeps ending with status {status}. Mend the cause above, and start again.")
+        log.warning("%s ended with status %d, and is started again.", self._name, status)
+        self._process, self._started = self._start(), time.monotonic()

@@ -1,0 +1,68 @@
+"""The jobs that wait or run at one moment, the machines that are present, and what follows from the two."""
+
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+
+from redis import RedisError
+
+from tinct_core.jobs import Jobs
+from tinct_core.scheduling.machines import Machine, Machines
+from tinct_core.scheduling.placement import Placement, place
+from tinct_core.scheduling.state import State
+
+LEAST_FREE_BYTES = 8 * 2**20
+"""With less, a job could not even say why it failed."""
+
+
+@dataclass(frozen=True)
+class Line:
+    states: dict[str, State]
+    """By id, in their turn."""
+    machines: list[Machine]
+    obstacle: str | None = None
+    """What every job waits for."""
+
+    @classmethod
+    def now(cls, jobs: Jobs, machines: Machines) -> "Line":
+        states, present, obstacle = {run.id: state for run, state in jobs.active()}, [], None
+        try:
+            present = machines.present()
+        except RedisError:
+            obstacle = "Redis, which does not answer"
+        if shutil.disk_usage(jobs.root).free < LEAST_FREE_BYTES:
+            obstacle = "room on the disk, which is full"
+        return cls(states, present, obstacle)
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """Of the waiting jobs, from 1."""
+        waiting = (id for id, state in self.states.items() if state.is_waiting)
+        return {id: position for position, id in enumerate(waiting, 1)}
+
+    @cached_property
+    def users(self) -> dict[str, str]:
+        """The id of the job that has each device."""
+        attempts = ((id, state.attempt) for id, state in self.states.items() if state.attempt)
+        return {
+            device: id
+            for id, attempt in attempts
+            for share in attempt.shares
+            if not share.ended
+            for device in share.devices
+        }
+
+    @cached_property
+    def placement(self) -> Placement:
+        if self.obstacle:
+            return Placement(waits=dict.fromkeys(self.positions, self.obstacle))
+        return place({id: self.states[id].needs for id in self.positions}, self.machines, self.users)
+
+    def waiting_for(self, id: str, state: State) -> str | None:
+        if state.status == "queued":
+            return self.placement.waits.get(id, "a worker to start it")
+        present = {machine.name for machine in self.machines}
+        for share in state.attempt.shares if state.attempt and not self.obstacle else ():
+            if not share.ended and share.machine not in present:
+                return f"{share.machine}, which does not answer but may still be at work on it"
+        return None

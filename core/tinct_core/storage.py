@@ -1,0 +1,71 @@
+"""What takes room under the home, and making room."""
+
+import shutil
+import time
+from contextlib import suppress
+
+from pydantic import BaseModel
+
+from tinct_core.errors import Conflict, NotFound
+from tinct_core.files import remove_folder, size_of
+from tinct_core.jobs import UNREADABLE, Jobs, SubmittedRun
+from tinct_core.scheduling.state import ACTIVE, ENDED
+from tinct_core.settings import Settings
+
+DAY = 24 * 3600
+
+
+class Usage(BaseModel):
+    """In bytes."""
+
+    free: int
+    cache: int
+    cache_limit: int
+    datasets: int
+    runs: int
+    checkpoints: int
+    """The part of `runs` that they take."""
+
+
+class Freed(BaseModel):
+    bytes: int
+
+
+def usage(settings: Settings) -> Usage:
+    return Usage(
+        free=shutil.disk_usage(settings.home).free,
+        cache_limit=settings.cache_bytes,
+        checkpoints=sum(map(size_of, settings.folder("runs").glob("*/checkpoints"))),
+        **{name: size_of(settings.folder(name)) for name in ("cache", "datasets", "runs")},
+    )
+
+
+def clear_checkpoints(run: SubmittedRun, *, everything: bool = False) -> int:
+    """All but the newest, from which the job can go on. Returns the bytes that were freed."""
+    with run.changing_state() as state:
+        if state.status in ACTIVE or (everything and state.status not in ENDED):
+            raise Conflict(f"job {run.id} is {state.status} and needs its checkpoints; wait until it has ended")
+        kept = set() if everything else {run.newest_checkpoint()}
+        old = [folder for step, folder in run.checkpoint_folders().items() if step not in kept]
+        freed = sum(map(size_of, [*old, run.scratch]))
+        for folder in old:
+            remove_folder(folder, run.path)
+        shutil.rmtree(run.scratch, ignore_errors=True)
+    return freed
+
+
+def remove_leftovers(settings: Settings) -> None:
+    """Uploads and deletions that a crash cut short."""
+    for partial in (each for name in ("runs", "datasets") for each in settings.folder(name).glob(".*.partial")):
+        with suppress(FileNotFoundError):
+            if time.time() - partial.stat().st_mtime > DAY:
+                shutil.rmtree(partial, ignore_errors=True)
+
+
+def clear_old_checkpoints(jobs: Jobs) -> int:
+    """Of every job that neither waits nor runs."""
+    freed = 0
+    for run in jobs.all():
+        with suppress(Conflict, NotFound, *UNREADABLE):
+            freed += clear_checkpoints(run)
+    return freed

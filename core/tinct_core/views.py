@@ -1,0 +1,120 @@
+"""Jobs and workers as users see them, over REST and on the pages."""
+
+from datetime import UTC, datetime
+from functools import lru_cache
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tinct_core.errors import NotFound
+from tinct_core.jobs import UNREADABLE, Jobs, SubmittedRun
+from tinct_core.runs import Progress, Report
+from tinct_core.scheduling.line import Line
+from tinct_core.scheduling.machines import Device, Kind
+from tinct_core.scheduling.state import Status
+
+STOPPING = {"pause": "pausing", "cancel": "cancelling"}
+
+
+class JobView(BaseModel):
+    id: str
+    name: str
+    status: Status
+    stage: str | None = None
+    step: int = 0
+    steps: int = 0
+    seconds_left: float | None = None
+    verified: bool = False
+    error: str | None = None
+    created: datetime
+    position: int | None = None
+    waiting_for: str | None = None
+    workers: list[str] = []
+
+
+class JobPage(BaseModel):
+    items: list[JobView]
+    total: int
+
+
+class DeviceView(Device):
+    job: str | None
+
+
+class WorkerView(BaseModel):
+    name: str
+    kind: Kind
+    devices: list[DeviceView]
+
+
+def job_view(run: SubmittedRun, line: Line) -> JobView:
+    try:
+        state, progress, report = run.state, run.read(Progress), run.read(Report)
+    except UNREADABLE as error:
+        if not run.path.exists():
+            raise NotFound(f"there is no job {run.id}") from None
+        cause = f"Its folder cannot be read; restore it from a backup, or delete the job. {error}".partition("\n")[0]
+        created = datetime.strptime(run.id[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
+        return JobView(id=run.id, name=run.id, status="failed", error=cause, created=created)
+    running = state.status == "running"
+    return JobView(
+        **state.model_dump(include={"name", "status", "steps", "error", "created"}),
+        id=run.id,
+        stage=STOPPING.get(state.request or "", progress.stage) if running else None,
+        step=progress.step,
+        seconds_left=progress.seconds_left if running else None,
+        verified=report.verified,
+        position=line.positions.get(run.id) if state.is_waiting else None,
+        waiting_for=line.waiting_for(run.id, state),
+        workers=[share.machine for share in state.attempt.shares] if state.attempt else [],
+    )
+
+
+def job_views(jobs: Jobs, line: Line, ids: list[str]) -> list[JobView]:
+    """Without any that was deleted meanwhile."""
+    views = []
+    for id in ids:
+        try:
+            views.append(job_view(SubmittedRun(jobs.root / id), line))
+        except NotFound:
+            continue
+    return views
+
+
+def job_page(
+    jobs: Jobs, line: Line, *, limit: int, offset: int = 0, search: str = "", status: Status | None = None
+) -> JobPage:
+    """Newest first. `search` is looked for in names and ids."""
+    ids = jobs.ids()
+    if words := search.casefold().split():
+        ids = [id for id in ids if all(word in _searched(jobs.root, id) for word in words)]
+    if status:
+        ids = [id for id in ids if status_of(jobs.root, id) == status]
+    return JobPage(items=job_views(jobs, line, ids[offset : offset + limit]), total=len(ids))
+
+
+@lru_cache(maxsize=100_000)
+def _searched(root: Path, id: str) -> str:
+    """A job's name never changes."""
+    try:
+        return f"{id} {SubmittedRun(root / id).state.name.casefold()}"
+    except UNREADABLE:
+        return id
+
+
+def status_of(root: Path, id: str) -> Status:
+    try:
+        return SubmittedRun(root / id).state.status
+    except UNREADABLE:
+        return "failed"
+
+
+def worker_views(line: Line) -> list[WorkerView]:
+    return [
+        WorkerView(
+            name=machine.name,
+            kind=machine.kind,
+            devices=[DeviceView(**dict(device), job=line.users.get(device.id)) for device in machine.devices],
+        )
+        for machine in line.machines
+    ]

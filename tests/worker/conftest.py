@@ -1,0 +1,62 @@
+import json
+import os
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+
+from tests.service import on_two_cores
+from tests.support import TINCT, small_job
+from tinct_core.files import sha256
+from tinct_core.jobfile import parse_job
+
+
+@pytest.fixture
+def unbroken(tmp_path, settings, monkeypatch):
+    """`unbroken(job)` trains it here, and gives a check that a run ended just as that one did."""
+    import torch
+
+    from tests.engine import ranks
+    from tinct_core.access import Access
+    from tinct_core.engine.parallel import launcher
+    from tinct_core.engine.stages import execute
+    from tinct_core.resume import open_run
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(launcher, "PROCESSES", ranks.WARM)
+
+    def result(folder):
+        rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        return sha256(folder / "output" / "model.safetensors"), [(row["step"], row["loss"]) for row in rows]
+
+    def train(job):
+        folder = tmp_path / f"unbroken-{len(list(tmp_path.iterdir()))}"
+        with open_run(parse_job(job), folder, Access(settings, submitted=False)) as (run, _):
+            execute(run, settings)
+        return lambda other: result(other) == result(folder)
+
+    return train
+
+
+@pytest.fixture
+def job(bases, photos):
+    def make(steps, **changes):
+        return small_job(bases("sd15"), photos, train={"steps": steps, "checkpoint_every": 3}, **changes)
+
+    return make
+
+
+@pytest.fixture
+def start_worker(queue):
+    """Starts `tinct worker` on the `queue` fixture's home and Redis."""
+    with ExitStack() as stack:
+
+        def start(devices=2, **variables):
+            environment = os.environ | {"TINCT_REDIS_URL": queue.settings.redis_url} | variables
+            command = [*TINCT, "worker", "--devices", str(devices)]
+            worker = stack.enter_context(subprocess.Popen(command, env=environment, preexec_fn=on_two_cores))
+            stack.callback(worker.send_signal, signal.SIGKILL)
+            return worker
+
+        yield start

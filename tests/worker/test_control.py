@@ -1,0 +1,205 @@
+"""Real workers on a real Redis: several machines, pausing, stopping, freezing and hanging."""
+
+import re
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.service import alive, running, send
+from tests.support import wait_for
+from tinct_core.files import locked
+from tinct_core.jobfile import parse_job
+from tinct_core.runs import Report
+from tinct_worker import dispatch
+from tinct_worker.devices import describe
+
+FOREVER = 10**6
+
+
+def reach(run, step):
+    wait_for(lambda: run.newest_checkpoint() >= step or run.state.status == "failed", 180)
+    assert run.state.error is None
+
+
+def settle(run, status, seconds=180):
+    wait_for(lambda: run.state.status not in ("queued", "running"), seconds)
+    assert (run.state.status, run.state.error) == (status, None), run.log_file.read_text()
+
+
+def tree(worker):
+    return [psutil.Process(worker.pid), *psutil.Process(worker.pid).children(recursive=True)]
+
+
+def test_a_job_on_two_machines_gets_both_or_neither_and_resumes_when_one_is_killed(queue, start_worker, job, unbroken):
+    equals_unbroken = unbroken(job(40, hardware={"devices": 2}))
+    run, first = queue.submit(parse_job(job(40, hardware={"machines": 2}))), start_worker(1, OMP_NUM_THREADS="1")
+    wait_for(lambda: "only 1 such worker" in queue.view(run).waiting_for)
+    assert not running(first, "tinct_core.engine")
+
+    second = start_worker(1)
+    reach(run, 6)
+    assert len(set(queue.view(run).workers)) == 2
+    engines = running(first, "tinct_core.engine") + running(second, "tinct_core.engine")
+    second.kill()
+    wait_for(lambda: run.state.is_waiting, 20)
+    assert (len(engines), alive(engines)) == (2, [])
+
+    start_worker(1)
+    settle(run, "succeeded")
+    assert ("Resuming after step" in run.log_file.read_text(), run.read(Report).world_size) == (True, 2)
+    assert equals_unbroken(run.path)
+
+
+def test_pause_a_stopped_worker_and_an_extension_lose_no_step(queue, start_worker, job, unbroken):
+    fields = job(150)
+    fields["train"]["checkpoint_every"] = FOREVER
+    run, worker = queue.submit(parse_job(fields)), start_worker()
+
+    def steps_done():
+        return len(list(run.metrics()))
+
+    wait_for(steps_done)
+    assert queue.view(queue.stop(run.id, "pause")).stage == "pausing"
+    settle(run, "paused")
+    paused_at = steps_done()
+    assert run.newest_checkpoint() == queue.view(run).step == paused_at
+    assert (running(worker, "tinct_core.engine"), queue.line().users) == ([], {})
+
+    queue.resume(run.id, {"gradient_checkpointing": False})
+    wait_for(lambda: steps_done() > paused_at)
+    processes = tree(worker)
+    worker.terminate()
+    assert (worker.wait(60), alive(processes)) == (0, [])
+    assert (run.state.is_waiting, run.state.interruptions, run.newest_checkpoint()) == (True, 0, steps_done())
+
+    start_worker()
+    settle(run, "succeeded")
+    queue.extend(run.id, {"steps": 155})
+    settle(run, "succeeded")
+    assert unbroken(job(155))(run.path)
+
+
+def test_a_hung_rank_is_noticed_and_a_cancel_ends_one_that_ignores_sigterm(queue, start_worker, job):
+    """A stopped process neither joins a collective nor heeds SIGTERM."""
+    worker = start_worker(TINCT_STALL_SECONDS="10")
+    run, waiting = queue.submit(parse_job(job(FOREVER, hardware={"devices": 2}))), queue.submit(parse_job(job(FOREVER)))
+    reach(run, 3)
+    first = running(worker, "spawn_main")
+    first[1].suspend()
+    wait_for(lambda: run.state.stalls, 30)
+    assert ("no progress for 10 s while training" in run.log_file.read_text(), alive(first)) == (True, [])
+
+    reach(run, run.newest_checkpoint() + 3)
+    processes = [*running(worker, "tinct_core.engine"), *(ranks := running(worker, "spawn_main"))]
+    assert all(run.lock_file.name in str(rank.open_files()) for rank in ranks)
+    ranks[1].suspend()
+    started = time.monotonic()
+    queue.stop(run.id, "cancel")
+    while waiting.state.is_waiting:
+        assert time.monotonic() - started < 30
+        time.sleep(0.01)
+    assert (alive(processes), run.state.status) == ([], "cancelled")
+
+
+def test_a_frozen_machine_keeps_its_job_and_one_whose_locks_lapsed_writes_nothing_more(
+    queue, start_worker, job, unbroken
+):
+    run, frozen = queue.submit(parse_job(job(100))), start_worker()
+    reach(run, 6)
+    [engine], processes = running(frozen, "tinct_core.engine"), tree(frozen)
+    send(processes, signal.SIGSTOP)
+    [name] = queue.view(run).workers
+    other = start_worker()
+    wait_for(lambda: name in (queue.view(run).waiting_for or ""), 30)
+    assert (running(other, "tinct_core.engine"), len(queue.line().machines)) == ([], 1)
+
+    run.lock_file.unlink()  # As when a file server gives up on a client: the lock is free, and its holder lives.
+    reach(run, run.newest_checkpoint() + 12)
+    send(heirs := running(other, "tinct_core.engine"), signal.SIGSTOP)
+    wait_for(lambda: heirs[0].status() == psutil.STATUS_STOPPED)
+    before = {path: path.stat().st_mtime_ns for path in run.path.rglob("*") if path.is_file()}
+    engine.resume()  # Alone, so that it is not its supervisor that stops it.
+    wait_for(lambda: not alive([engine]), 30)
+    written = {path for path in run.path.rglob("*") if path.is_file() and path.stat().st_mtime_ns != before.get(path)}
+    assert {path for path in written if run.scratch not in path.parents} <= {run.log_file}
+
+    send([*processes, *heirs], signal.SIGCONT)
+    settle(run, "succeeded")
+    assert unbroken(job(100))(run.path)
+
+
+@pytest.fixture
+def engine_is(tmp_path):
+    """Has the worker's engines run this code in place of their own."""
+
+    def variables(code):
+        (tmp_path / "site").mkdir(exist_ok=True)
+        hook = f"import os, sys\nif 'tinct_core.engine' in sys.orig_argv:\n    {code}\n"
+        (tmp_path / "site" / "sitecustomize.py").write_text(hook)
+        return {"PYTHONPATH": str(tmp_path / "site")}
+
+    return variables
+
+
+@pytest.mark.parametrize(
+    ("code", "cause", "starts"),
+    [
+        ("print('it broke', flush=True); os._exit(1)", "status 1 and no verified model; its log ends: it broke", 1),
+        ("os._exit(0)", "status 0 and no verified model", 1),
+        ("os.kill(os.getpid(), 9)", "interrupted 5 times in a row.*ran out of memory", 5),
+    ],
+    ids=["exits 1", "exits 0 with no file", "is killed each time"],
+)
+def test_an_engine_that_gives_no_model_fails_the_job_with_the_cause(
+    queue, start_worker, job, engine_is, code, cause, starts
+):
+    run = queue.submit(parse_job(job(3)))
+    start_worker(1, **engine_is(code))
+    wait_for(lambda: run.state.status == "failed")
+    assert re.search(cause, queue.view(run).error)
+    assert run.log_file.read_text().count("Starting on") == starts
+
+
+def test_a_process_that_left_the_engines_session_is_ended_before_the_devices_are_free(
+    queue, start_worker, job, engine_is, tmp_path
+):
+    note = tmp_path / "pid"
+    code = (
+        "import subprocess; stray = subprocess.Popen(['sleep', '600'], start_new_session=True); "
+        f"open({str(note)!r}, 'w').write(str(stray.pid)); os._exit(1)"
+    )
+    run = queue.submit(parse_job(job(3)))
+    start_worker(1, **engine_is(code))
+    wait_for(lambda: run.state.status == "failed")
+    assert not psutil.pid_exists(int(note.read_text()))
+
+
+def test_jobs_start_in_their_order_and_one_that_cannot_run_blocks_none(queue, start_worker, job, engine_is, tmp_path):
+    too_large = queue.submit(parse_job(job(3, hardware={"devices": 3})))
+    runs = [queue.submit(parse_job(job(3, hardware={"devices": devices}))) for devices in (1, 2, 1, 2)]
+    queue.move(runs[3].id, 1)
+    queue.stop(runs[2].id, "pause")
+    order = tmp_path / "order"
+    start_worker(**engine_is(f"print(sys.orig_argv[-2], file=open({str(order)!r}, 'a'), flush=True); os._exit(1)"))
+    wait_for(lambda: runs[1].state.status == "failed")
+    assert order.read_text().split() == [str(runs[index].path) for index in (3, 0, 1)]
+    assert queue.view(too_large).waiting_for == "a worker with 3 devices; the largest has 2"
+
+
+def test_a_delivery_that_redis_lost_is_made_again(queue, job, monkeypatch):
+    run, dispatcher = queue.submit(parse_job(job(3))), dispatch.Dispatcher(queue.jobs, queue.redis)
+    monkeypatch.setattr(dispatch, "SECONDS_TO_CLAIM", 0)
+    tokens = []
+    for _ in range(2):
+        queue.machines.announce(describe("box", [], 1))
+        dispatcher.place()
+        [delivery] = dispatch.deliveries(queue.redis, "box").jobs
+        tokens.append(delivery.args[1])
+        queue.redis.flushall()
+        dispatcher.recover()
+        with locked(run.path / ".state.lock", wait=False):
+            dispatcher.recover()  # A frozen holder of one job's lock must not freeze the worker.
+        dispatcher.recover()
+    assert (len(set(tokens)), run.state.is_waiting, run.state.interruptions) == (2, True, 0)

@@ -1,0 +1,86 @@
+"""What every worker does for the whole queue: notice attempts that are over, and place the jobs that wait."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from redis import Redis
+from redis.exceptions import LockError
+from rq import Queue
+from rq.serializers import JSONSerializer
+
+from tinct_core.errors import Conflict, NotFound
+from tinct_core.jobs import UNREADABLE, Jobs
+from tinct_core.scheduling.line import Line
+from tinct_core.scheduling.machines import Machines
+from tinct_core.scheduling.state import Attempt, Needs, Share
+from tinct_worker.supervisor import supervise
+
+log = logging.getLogger(__name__)
+
+SECONDS_TO_CLAIM = 15
+SECONDS_KEPT = 60
+
+
+def deliveries(redis: Redis, machine: str) -> Queue:
+    return Queue(f"tinct.{machine}", connection=redis, serializer=JSONSerializer)
+
+
+class Dispatcher:
+    def __init__(self, jobs: Jobs, redis: Redis) -> None:
+        self._jobs, self._redis, self._machines = jobs, redis, Machines(redis)
+        self._first_seen: dict[str, float] = {}
+        """By this worker's own clock, since those of two machines may differ."""
+
+    def recover(self) -> None:
+        """Needs no Redis. A delivery can be lost with it, or with the slot that took it."""
+        now, seen = time.monotonic(), {}
+        for run, state in self._jobs.active():
+            if attempt := state.attempt:
+                with _one_job(run.id):
+                    run.end_lost_shares()
+                    if not all(share.claimed or share.ended for share in attempt.shares):
+                        seen[attempt.token] = self._first_seen.get(attempt.token, now)
+                        if now - seen[attempt.token] > SECONDS_TO_CLAIM:
+                            with run.changing_state(patience=0) as latest:
+                                latest.withdraw(attempt.token)
+        self._first_seen = seen
+
+    def place(self) -> None:
+        with suppress(LockError), self._machines.turn_to_place():
+            line = Line.now(self._jobs, self._machines)
+            for id, shares in line.placement.starts.items():
+                with _one_job(id):
+                    self._start(id, line.states[id].needs, shares)
+
+    def _start(self, id: str, needs: Needs, shares: list[Share]) -> None:
+        token = secrets.token_hex(8)
+        with self._jobs.get(id).changing_state(patience=1) as state:
+            if not state.is_waiting or state.needs != needs:
+                return
+            state.attempt = Attempt(token=token, shares=shares)
+        with self._redis.pipeline() as together:
+            for index, share in enumerate(shares):
+                deliveries(self._redis, share.machine).enqueue_call(
+                    supervise,
+                    args=[id, token, index],
+                    timeout=-1,
+                    ttl=SECONDS_KEPT,
+                    result_ttl=0,
+                    failure_ttl=SECONDS_KEPT,
+                    pipeline=together,
+                )
+            together.execute()
+
+
+@contextmanager
+def _one_job(id: str) -> Iterator[None]:
+    """Trouble with one must not hold up the others."""
+    try:
+        yield
+    except (NotFound, Conflict):
+        pass  # Deleted since, or being changed. It gets another look in a second.
+    except UNREADABLE as error:
+        log.warning("Job %s cannot be read or changed: %s", id, error)

@@ -1,6 +1,8 @@
 """Unpacking users' zips and uploads, within limits and never outside the target folder."""
 
+import errno
 import lzma
+import re
 import shutil
 import zipfile
 import zlib
@@ -12,56 +14,74 @@ from tinct_core.errors import Refusal
 from tinct_core.files import encoding_of
 
 MAX_UNPACKED_BYTES = 50 * 2**30
+MAX_DIRECTORY_BYTES = 250 * MAX_FILES
 MAX_DEPTH = 12
 IS_UTF8 = 0x800
 MAX_NAME_BYTES = 250  # Leaves room for the .txt of an edited caption.
+UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
 
 
 def too_large(field: str, what: str) -> Refusal:
     return Refusal.of(field, f"{what} unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB; split it")
 
 
-def store_file(field: str, name: str, content: IO[bytes], folder: Path) -> None:
+def too_many(field: str, what: str) -> Refusal:
+    return Refusal.of(field, f"{what} holds more than {MAX_FILES:,} files; split it")
+
+
+def new_file(field: str, name: str, folder: Path) -> IO[bytes]:
+    """Opens a file within `folder`, under a name that a user chose."""
     relative = PurePosixPath(name.replace("\\", "/"))
-    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts or UNSTORABLE.search(name):
         raise Refusal.of(field, f"{name!r} is not a file name within the data set; rename it")
     if len(relative.parts) > MAX_DEPTH or any(len(part.encode()) > MAX_NAME_BYTES for part in relative.parts):
         raise Refusal.of(field, f"{name!r} is too long a name; shorten it")
     path = folder / relative
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as file:
-            shutil.copyfileobj(content, file)
+        return path.open("xb")
     except (FileExistsError, NotADirectoryError):
         raise Refusal.of(field, f"{name!r} occurs twice; rename one") from None
 
 
-def unpack(field: str, archive: Path | IO[bytes], folder: Path) -> None:
+def unpack(field: str, archive: Path, folder: Path) -> None:
     try:
+        _check_directory(field, archive)
         with zipfile.ZipFile(archive) as zipped:
             members = [member for member in zipped.infolist() if not member.filename.endswith(("/", "\\"))]
             if len(members) > MAX_FILES:
-                raise Refusal.of(field, f"the zip holds more than {MAX_FILES:,} files; split it")
+                raise too_many(field, "the zip")
             # zipfile reads no more than a member's stated size, so the sum can be trusted.
             if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
                 raise too_large(field, "the zip")
             for member, name in zip(members, _names(members), strict=True):
                 if member.flag_bits & 1:
                     raise Refusal.of(field, "the zip has a password; make one without")
-                with zipped.open(member) as content:
-                    store_file(field, name, content, folder)
+                with zipped.open(member) as content, new_file(field, name, folder) as file:
+                    shutil.copyfileobj(content, file)
     except (
         zipfile.BadZipFile,
         zlib.error,
         lzma.LZMAError,
         EOFError,
         NotImplementedError,
-        UnicodeError,
+        ValueError,
+        OverflowError,
         OSError,
     ) as error:
-        if isinstance(error, OSError) and error.errno:  # The disk's, and not bzip2's.
+        # The disk's errors pass. bzip2's have no number, and an offset outside the file is an invalid argument.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         raise Refusal.of(field, f"the zip cannot be unpacked ({error}); make it again") from None
+
+
+def _check_directory(field: str, archive: Path) -> None:
+    """zipfile makes an object of every entry before any can be counted, whatever number the zip states."""
+    with archive.open("rb") as file:
+        # Its own private reader, since a second one might settle on another end record than it will.
+        end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
+    if end and end[zipfile._ECD_SIZE] > MAX_DIRECTORY_BYTES:  # type: ignore[attr-defined]
+        raise Refusal.of(field, f"the zip's list of files is over {MAX_DIRECTORY_BYTES // 10**6} MB; split it")
 
 
 def _names(members: list[zipfile.ZipInfo]) -> list[str]:

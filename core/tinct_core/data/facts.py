@@ -47,7 +47,7 @@ def read_facts(files: Sequence[Path], source: object, cache: Path) -> dict[Path,
     states = {path: _state(path) for path in files}
     new = [path for path, state in states.items() if state not in known]
     with ThreadPoolExecutor(READERS) as pool:
-        read = dict(zip(new, pool.map(_read, new), strict=True))
+        read = dict(zip(new, pool.map(facts_of, new), strict=True))
     found = {path: read.get(path) or known[state or ""] for path, state in states.items()}
 
     if new:
@@ -69,15 +69,18 @@ def _state(path: Path) -> str | None:
     return f"{name}:{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
 
 
-def _read(path: Path) -> Facts | BadPicture:
+def facts_of(path: Path) -> Facts | BadPicture:
     try:
         size, small = glance(path)
+        digest = sha256(path)
     except BadPicture as error:
         return BadPicture(*error.args)  # Without the traceback, which would hold on to the pixels.
+    except OSError as error:
+        return BadPicture(f"cannot be read: {error.strerror}")
     alpha = np.asarray(small.getchannel("A"))
     on_black = Image.alpha_composite(Image.new("RGBA", small.size, "black"), small).convert("RGB")
     return Facts(
-        sha256=sha256(path),
+        sha256=digest,
         size=size,
         look=_look(on_black, size),
         has_alpha=bool(alpha.min() < 255),

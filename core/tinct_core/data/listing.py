@@ -20,6 +20,7 @@ MASK_FOLDERS = ("mask", "masks")
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 HIDDEN = "hidden, or made by the system"
 ORPHAN = "not the caption of any picture"
+ORPHAN_MASK = "not the mask of any picture"
 UNUSED = dict.fromkeys(CAPTION_SUFFIXES, ORPHAN) | {".npz": "a cache of kohya's"}
 
 
@@ -86,7 +87,7 @@ def list_folder(field: str, root: Path, *, class_pictures: bool = False, caption
     listing.tables = [path for path in found if path.name.lower() in TABLES]
     for path in set(found).difference(listing.used_files):
         reason = UNUSED.get(path.suffix.lower(), "not a picture, a caption, metadata.jsonl or metadata.csv")
-        listing.skipped[path] = "not the mask of any picture" if path in masks else reason
+        listing.skipped[path] = ORPHAN_MASK if path in masks else reason
 
     regularisation = {path for path in listing.pictures if kohya.is_regularisation(path, root)}
     if not class_pictures:
@@ -147,9 +148,13 @@ def _masks(images: list[Path], root: Path) -> dict[Path, Path]:
     return masks
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in CLUTTER
+
+
 def _walk(folder: Path) -> Iterator[tuple[Path, str | None]]:
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name.lower() in CLUTTER:
+        if is_hidden(path.name):
             yield path, HIDDEN
         elif path.is_file() or not path.exists():  # A broken link is refused later, by name.
             yield path, None

@@ -43,8 +43,18 @@ class BadPicture(Exception):
 
 def decode(path: Path, background: str = "white") -> Image.Image:
     with _opened(path) as image:
-        colour, alpha = _as_seen(_upright(image))
-    return colour if alpha is None else Image.composite(colour, Image.new("RGB", colour.size, background), alpha)
+        return _on_background(image, background)
+
+
+def decode_small(path: Path, side: int) -> Image.Image:
+    """What `decode` gives, scaled down to fit a square."""
+    with _opened(path) as image:
+        image.draft(None, (side, side))
+        with _LARGE if image.width * image.height > LARGE_PIXELS else nullcontext():
+            small = _on_background(image, "white")
+            small.thumbnail((side, side), Image.Resampling.LANCZOS)
+    small.info.clear()  # A writer would copy the original's comment, orientation or profile.
+    return small
 
 
 def decode_mask(path: Path) -> Image.Image:
@@ -99,6 +109,11 @@ def _upright(image: Image.Image) -> Image.Image:
     image.load()  # First, since a TIFF turns itself upright as it loads.
     turn = _turn(image)
     return image if turn is None else image.transpose(turn)
+
+
+def _on_background(image: Image.Image, background: str) -> Image.Image:
+    colour, alpha = _as_seen(_upright(image))
+    return colour if alpha is None else Image.composite(colour, Image.new("RGB", colour.size, background), alpha)
 
 
 def _as_seen(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:

@@ -76,6 +76,7 @@ class Finding(BaseModel):
         "two captions",
         "no mask",
         "folder",
+        "unreadable",
     ]
     message: str
 

@@ -1,0 +1,168 @@
+import io
+import json
+import tempfile
+import zipfile
+
+import anyio
+import psutil
+import pytest
+from fastapi import FastAPI
+from starlette.testclient import TestClient
+
+from tests.core.test_datasets import png
+from tinct_core.datasets import Datasets
+from tinct_web.api import datasets as routes
+from tinct_web.api import errors, multipart
+
+FORM = {"Content-Type": "multipart/form-data; boundary=b"}
+END = b"--b--\r\n"
+
+
+def part(disposition, content=b"content"):
+    return b"--b\r\nContent-Disposition: form-data; " + disposition + b"\r\n\r\n" + content + b"\r\n"
+
+
+def file(name, content=b"content"):
+    return part(b'name="files"; filename="' + name + b'"', content)
+
+
+@pytest.fixture
+def app(settings):
+    app = FastAPI()
+    app.include_router(routes.router)
+    errors.install(app)
+    app.state.datasets = Datasets(settings)
+    return app
+
+
+@pytest.fixture
+def api(app):
+    with TestClient(app) as client:
+        yield client
+
+
+@pytest.fixture
+def url(api):
+    files = {"10_sks 犬/a.png": png(), "10_sks 犬/a.txt": b"a dog", "b.png": b"broken"}
+    response = api.post("/datasets", files=[("files", each) for each in files.items()], data={"name": "Hund 犬"})
+    assert (response.status_code, response.json()["name"]) == (201, "Hund 犬")
+    return f"/datasets/{response.json()['id']}"
+
+
+def post_in_pieces(app, receive):
+    """TestClient would hand over the body in one piece. Returns the status."""
+    headers, sent = [(b"content-type", FORM["Content-Type"].encode())], []
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": "/datasets", "query_string": b"", "headers": headers}
+    anyio.run(app, scope, receive, send)
+    return sent[0]["status"]
+
+
+def test_a_data_set_is_edited_and_viewed(api, url):
+    with zipfile.ZipFile(more := io.BytesIO(), "w") as zipped:
+        zipped.writestr("c.png", png(1))
+    one = {"changed": 1}
+    assert api.post(f"{url}/files", files={"files": ("more.zip", more.getvalue())}).json() == one
+    assert api.post(f"{url}/captions/replace", json={"find": "dog", "replacement": "corgi"}).json() == one
+    assert api.post(f"{url}/captions/trigger", json={"trigger": "sks"}).json() == one
+    assert api.post(f"{url}/pictures/remove", json={"files": ["b.png"]}).json() == one
+    assert api.patch(url, json={"name": "corgi"}).json()["name"] == "corgi"
+    assert api.patch(f"{url}/captions", json={"c.png": "a toy"}).json()["images"] == [
+        {"file": "10_sks 犬/a.png", "caption": "sks, a corgi"},
+        {"file": "c.png", "caption": "a toy"},
+    ]
+    page = api.get(f"{url}/pictures", params={"resolution": 64, "search": "toy"}).json()
+    assert (page["total"], page["items"][0]["bucket"]) == (1, [64, 64])
+
+    [listed] = api.get("/datasets").json()["items"]
+    cover = api.get(f"{url}/thumbnails/{listed['cover']}")
+    assert (listed["name"], listed["pictures"], cover.content[:2]) == ("corgi", 2, b"\xff\xd8")
+    assert (cover.headers["content-type"], cover.headers["x-content-type-options"]) == ("image/jpeg", "nosniff")
+    assert api.get(cover.url, headers={"If-None-Match": cover.headers["etag"]}).status_code == 304
+
+
+def test_the_uploads_body_is_described(app):
+    content = app.openapi()["paths"]["/datasets"]["post"]["requestBody"]["content"]
+    assert set(content["multipart/form-data"]["schema"]["properties"]) == {"files", "name"}
+
+
+def test_many_files_go_to_disk_as_they_arrive_one_at_a_time(app, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/no such folder")
+    large = bytes(range(256)) * 8192
+    body = b"".join(file(b"a/%d.png" % index) for index in range(1100)) + file(b"large.png", large) + END
+    pieces, seen = [body[start : start + 30_011] for start in range(0, len(body), 30_011)], []
+
+    async def receive():
+        written = [path.stat().st_size for path in app.state.datasets.root.glob("*/files/large.png")]
+        seen.append((psutil.Process().num_fds(), sum(written)))
+        return {"type": "http.request", "body": pieces.pop(0), "more_body": bool(pieces)}
+
+    assert post_in_pieces(app, receive) == 201
+    descriptors, written = zip(*seen, strict=True)
+    assert max(descriptors) - min(descriptors) < 5
+    assert written[-1] > 0.9 * len(large)
+    [dataset] = app.state.datasets.all()
+    assert (dataset.pictures, (app.state.datasets.files(dataset.id) / "large.png").read_bytes()) == (1101, large)
+
+
+@pytest.mark.parametrize("silence", [0, 10])
+def test_a_client_that_goes_away_leaves_nothing(app, monkeypatch, silence):
+    monkeypatch.setattr(multipart, "MAX_SILENT_SECONDS", 0.05)
+    pieces = [file(b"a.png") + file(b"b.png")]
+
+    async def receive():
+        if pieces:
+            return {"type": "http.request", "body": pieces.pop(), "more_body": True}
+        await anyio.sleep(silence)
+        return {"type": "http.request", "body": END} if silence else {"type": "http.disconnect"}
+
+    assert (post_in_pieces(app, receive), list(app.state.datasets.root.iterdir())) == (422, [])
+
+
+def test_a_bad_upload_is_refused_and_leaves_nothing(api, app):
+    good = file(b"a.png")
+    for body, headers, cause in [
+        (good, FORM, "cut off"),
+        (b"", FORM, "cut off"),
+        (END, FORM, "no pictures"),
+        (good + b"--b\r\nno header\r\n\r\n" + END, FORM, "not valid"),
+        (good + file(b"x" * 9000) + END, FORM, "not valid"),
+        (good + END, {"Content-Type": "multipart/form-data"}, "boundary"),
+        (good + END, {"Content-Type": f"multipart/form-data; boundary={'b' * 999}"}, "not valid"),
+        (b"{}", {}, "multipart"),
+        (good + part(b'name="files"') + END, FORM, "no file name"),
+        (good + file(b"") + END, FORM, "not a file name"),
+        (good + file(b"../x.png") + END, FORM, "not a file name"),
+        (good + file(b"a.png/b/c.png") + END, FORM, "occurs twice"),
+        (good + file(b"a.zip") + END, FORM, "zip alone"),
+        (file(b"a.zip") + END, FORM, "cannot be unpacked"),
+        (good + part(b'name="name"', b"x" * 5000) + END, FORM, "at most 200"),
+    ]:
+        response = api.post("/datasets", content=body, headers=headers)
+        assert (response.status_code, cause in response.text) == (422, True), (cause, response.text)
+        assert list(app.state.datasets.root.iterdir()) == []
+
+
+def test_bad_requests_get_a_4xx_and_change_nothing(api, url):
+    before = api.get(url).json()
+    for text in ("\0", "\ud800", "x" * 10_001):
+        for method, route, body in [
+            ("PATCH", "", {"name": text}),
+            ("PATCH", "/captions", {"b.png": text}),
+            ("PATCH", "/captions", {text: "a"}),
+            ("POST", "/captions/replace", {"find": "dog", "replacement": text}),
+            ("POST", "/captions/trigger", {"trigger": text}),
+            ("POST", "/pictures/remove", {"files": [text]}),
+        ]:
+            headers = {"Content-Type": "application/json"}
+            assert api.request(method, url + route, content=json.dumps(body), headers=headers).status_code == 422
+    for query in ("limit=0", "offset=-1", "resolution=100", f"resolution={10**400}", f"limit={10**30}"):
+        assert api.get(f"{url}/pictures?{query}").status_code == 422
+    assert api.get(f"{url}/pictures?offset={10**30}&search=%00%ed%a0%80").json()["items"] == []
+    for name in ("b.png", "%2e%2e/dataset.json", "10_sks 犬/a.txt", "%00", "%ed%a0%80", ""):
+        assert api.get(f"{url}/thumbnails/{name}").status_code == 404
+    assert api.post("/datasets/%00/files", files={"files": ("a.png", png())}).status_code == 404
+    assert api.get(url).json() == before

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 import transformers as tf
+from safetensors.torch import save as serialized
 
 from tests.core.test_datasets import captions, named, png
 from tinct_core.access import Access
@@ -154,6 +155,7 @@ def test_an_unusable_model_is_refused_before_queueing(blip, tmp_path, settings, 
 
 def test_damaged_weights_are_refused_in_words(datasets, id, blip, tmp_path):
     folder = shutil.copytree(blip, tmp_path / "model")
-    (folder / "model.safetensors").write_bytes(b"cut off")
-    with pytest.raises(Refusal, match="cannot be loaded"):
-        caption_dataset(datasets, id, Captioning(model=str(folder)), plainly)
+    for content, cause in [(b"cut off", "cannot be loaded"), (serialized({"other": torch.ones(1)}), "no weights for")]:
+        (folder / "model.safetensors").write_bytes(content)
+        with pytest.raises(Refusal, match=cause):
+            caption_dataset(datasets, id, Captioning(model=str(folder)), plainly)

@@ -187,7 +187,9 @@ class Datasets:
     def _rewrite(self, id: str, change: Callable[[str], str]) -> int:
         with self._opened(id) as contents:
             texts = ((entry, change(entry.caption)) for entry in contents.entries.values() if entry.caption)
-            return contents.write({entry.file: text for entry, text in texts if text != entry.caption})
+            changed = contents.write({entry.file: text for entry, text in texts if text != entry.caption})
+            contents.refresh()  # Now, rather than at the cost of the next page.
+        return changed
 
     @contextmanager
     def _received(self, uploads: Files) -> Iterator[Path]:

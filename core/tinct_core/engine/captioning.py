@@ -59,12 +59,17 @@ class Captioner:
             self._tokenizer = getattr(self._processor, "tokenizer", None) or AutoTokenizer.from_pretrained(
                 folder, **stock
             )
-            self._model = AutoModelForImageTextToText.from_pretrained(
-                folder, use_safetensors=True, dtype=self._device.dtype, **stock
+            self._model, loading = AutoModelForImageTextToText.from_pretrained(
+                folder, use_safetensors=True, dtype=self._device.dtype, output_loading_info=True, **stock
             )
         except Exception as error:  # The loaders raise errors of every kind.
             cause = f"cannot be loaded as an image-to-text model ({_gist(error)}); choose another"
             raise Refusal.of(FIELD, f"{request.model} {cause}") from error
+        # transformers fills these with random numbers. An encoder's pooler plays no part in a caption.
+        if missing := sorted(key for key in loading["missing_keys"] if ".pooler." not in key):
+            raise Refusal.of(
+                FIELD, f"{request.model} has no weights for {missing[0]}; choose a model made for captions"
+            )
         self._model.to(self._device.place)
         if hasattr(self._images, "do_image_splitting"):
             self._images.do_image_splitting = False  # Up to 17 tiles are for reading documents, at 17 times the work.

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from tinct_core.datasets.journal import Edit, Generated, Journal
 from tinct_core.datasets.records import Author
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.files import write_text
+
+WRITERS = 16  # Each waits for the disk, which serves syncs that come together at once.
 
 
 @dataclass(frozen=True)
@@ -109,10 +112,12 @@ class Contents:
                 self.journal.note(Edit(files=[file], generated=Generated(recipe=recipe, sha256=_hash(text))))
         elif texts:
             self.journal.note(Edit(files=list(texts)))
-        if writes.keys() - texts.keys():
+        if namesakes := [file for file in reversed(writes) if file not in texts]:
             self.journal.note(Edit(relist=True))
-        for file in reversed(writes):  # Namesakes first, so that none shows another's caption in between.
-            write_text(targets[file], writes[file])
+        for file in namesakes:  # First, so that a crash leaves none with another's caption.
+            write_text(targets.pop(file), writes[file])
+        with ThreadPoolExecutor(WRITERS) as pool:
+            list(pool.map(write_text, targets.values(), (writes[file] for file in targets)))
         return len(changed)
 
     def _target(self, picture: Path) -> Path:

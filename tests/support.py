@@ -76,6 +76,11 @@ def tinct(*arguments, env=None, **options):
     return subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, **options)
 
 
+def require_mounts():
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("needs root, to mount a small file system")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

@@ -9,12 +9,14 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support import TINCT, small_job, wait_for
 
 ROOT = Path(__file__).parent.parent
 SECRETS = {"TINCT_TOKEN": "a-token", "REDIS_PASSWORD": "a-password"}
+OPTIONAL_SECRETS = {"HF_TOKEN": "hf_a-hub-token", "WANDB_API_KEY": "a-tracker-key"}
 
 
 def config(*overrides, **variables):
@@ -27,7 +29,7 @@ def config(*overrides, **variables):
 
 
 def services(*overrides):
-    result = config(*overrides, **SECRETS)
+    result = config(*overrides, **SECRETS, **OPTIONAL_SECRETS)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)["services"]
 
@@ -54,7 +56,7 @@ def test_the_worker_gets_the_gpus_and_only_the_web_app_is_published():
 def test_the_services_commands_run_a_job_as_plain_processes(tmp_path, bases, photos, redis_on_path):
     from redis import AuthenticationError, Redis
 
-    from tests.service import Client, upload
+    from tests.service import Client, running, upload
 
     found, socket = services(), tmp_path.parent / "redis.sock"
     (tmp_path / "valkey-server").symlink_to(redis_on_path)
@@ -89,6 +91,15 @@ def test_the_services_commands_run_a_job_as_plain_processes(tmp_path, bases, pho
         id = client.submit(small_job(bases("sd15"), upload(client.api, photos)))
         assert not worker_is_healthy()
 
-        start("worker", *TINCT, *found["worker"]["command"])
+        worker = start("worker", *TINCT, *found["worker"]["command"])
+        [engine] = wait_for(lambda: running(worker, "tinct_core.engine"))
+        assert not {"TINCT_TOKEN", "TINCT_REDIS_URL"} & set(engine.environ())
+        assert engine.environ()["HF_HUB_DISABLE_TELEMETRY"] in ("1", "True")
+        seen = [word for process in running(psutil.Process(), "tinct") for word in process.cmdline()]
         assert client.wait_until_ended(id)["status"] == "succeeded"
         assert worker_is_healthy()
+
+        secrets = [value.encode() for value in (*SECRETS.values(), *OPTIONAL_SECRETS.values())]
+        stored = [path.read_bytes() for path in (tmp_path / "home").rglob("*") if path.is_file()]
+        said = [" ".join(seen).encode(), client.api.get("/metrics").content, client.api.get("/config").content]
+        assert [secret for secret in secrets for text in (*stored, *said) if secret in text] == []

@@ -1,5 +1,6 @@
 """Reading and writing files so that a crash leaves the old content or the new, never a part."""
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -14,7 +15,8 @@ import chardet
 
 
 def encoding_of(data: bytes) -> str:
-    return chardet.detect(data, max_bytes=len(data) + 1)["encoding"] or "utf-8"
+    # No editor saves in these two, and plain ASCII such as "a +ZeVnLIqe- b" can pass for them.
+    return chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=["utf-7", "hz"])["encoding"] or "utf-8"
 
 
 def read_text(path: Path) -> str:
@@ -100,6 +102,11 @@ def locked(path: Path, *, wait: bool | float) -> Iterator[int]:
                     raise
             time.sleep(0.01)
         yield file.fileno()
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By its words, since safetensors gives no errno."""
+    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 def size_of(path: Path) -> int:

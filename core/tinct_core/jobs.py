@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tinct_core.errors import Conflict, NotFound, Refusal
-from tinct_core.files import locked, write_text
+from tinct_core.files import is_disk_full, locked, sync, write_text
 from tinct_core.job import Job
 from tinct_core.jobfile import job_toml, parse_job
 from tinct_core.migrations import upgraded_state
@@ -62,6 +62,8 @@ class SubmittedRun(Run):
                 state = self.state
             except FileNotFoundError:
                 raise NotFound(f"there is no job {self.id}") from None
+            except (ValueError, Refusal):
+                raise Conflict(f"the state of job {self.id} cannot be read; restore it, or delete the job") from None
             except BlockingIOError:
                 raise Conflict(f"another process is changing job {self.id} and does not finish; try again") from None
             before = state.model_copy(deep=True)
@@ -73,9 +75,24 @@ class SubmittedRun(Run):
         if state.status in ACTIVE:
             self._mark.touch()
         if changed:
-            self.write(state)
+            self._write_state(state)
+        if state.attempt is None:
+            self.reserve.unlink(missing_ok=True)
         if state.status not in ACTIVE:
             self._mark.unlink(missing_ok=True)
+
+    def _write_state(self, state: State) -> None:
+        try:
+            self.write(state)
+        except OSError as error:
+            if not (is_disk_full(error) and self.reserve.exists()):
+                raise
+            # Written over, not deleted first: whatever fills the disk would take the room at once.
+            with self.reserve.open("r+b") as file:
+                file.write(state.model_dump_json().encode())
+                file.truncate()
+            sync(self.reserve)
+            self.reserve.replace(self.record_file(State))
 
     def share_lock(self, index: int) -> Path:
         """Held by every process that works on the run for its machine of that number."""
@@ -84,7 +101,6 @@ class SubmittedRun(Run):
     def end_share(self, token: str, index: int, ending: Ending, *, patience: float) -> None:
         with self.changing_state(patience=patience) as state:
             if state.current(token):
-                self.reserve.unlink(missing_ok=True)
                 if ending.kind in ("lost", "stalled"):
                     self.note(f"Interrupted. {ending.cause}")
                 state.end_share(token, index, ending, self.newest_checkpoint())

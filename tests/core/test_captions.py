@@ -168,3 +168,9 @@ def test_a_table_that_no_picture_needs_stops_nothing(plan, photos):
     (photos / "metadata.csv").write_text("file_name,text\n0.png,too, many\n")
     [skipped] = plan().manifest.skipped
     assert (skipped.file, "more cells" in skipped.reason) == ("metadata.csv", True)
+
+
+@pytest.mark.parametrize("caption", ["a +ZeVnLIqe- b", "a ~{<:Ky2;S{~} b"])
+def test_plain_ascii_is_never_taken_for_an_escaped_encoding(photos, plan, caption):
+    (photos / "0.txt").write_text(caption)
+    assert plan().manifest.pictures[0].caption == caption

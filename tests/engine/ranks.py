@@ -1,9 +1,11 @@
 """Real ranks, forked from one process that has imported the libraries, and faults to plant in them."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
 import signal
+import subprocess
 import time
 from datetime import timedelta
 from functools import partial
@@ -55,6 +57,14 @@ def at_step(rank, victim, step, what):
             os.kill(os.getpid(), what)
 
     before(Updater, "update", act)
+
+
+def with_little_shared_memory(rank, notes):
+    """As in a container with Docker's defaults."""
+    assert ctypes.CDLL(None).unshare(0x20000) == 0  # CLONE_NEWNS
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", "/dev/shm"], check=True)
+    before(Updater, "update", lambda *_: (notes / str(rank)).write_text(os.environ["NCCL_SHM_DISABLE"]))
 
 
 def never_synchronise(rank):

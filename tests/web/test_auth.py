@@ -1,47 +1,150 @@
+"""The boundary, and what holds behind it."""
+
+import http.server
 import re
+import threading
+import time
+from dataclasses import replace
 
 import httpx2
 import pytest
+from fastapi.routing import iter_route_contexts
+from starlette.routing import Mount
+from starlette.testclient import TestClient
+from starlette.websockets import WebSocketDisconnect
+
+from tinct_web import auth
+from tinct_web.app import create_app
+
+JOBS = "/api/v1/jobs"
 
 
 @pytest.fixture
-def stranger(server):
+def stranger(app):
+    return TestClient(app, follow_redirects=False)
+
+
+@pytest.fixture
+def browser(stranger):
+    assert stranger.get("/login?token=a-token").status_code == 303
+    return stranger
+
+
+def routes_of(app, prefix=""):
+    """Each method and path, also of the apps that are mounted in it. A method of None is a websocket's."""
+    for route in iter_route_contexts(app.routes):
+        path = prefix + re.sub(r"\{[^}]+\}", "x", route.path)
+        if isinstance(route.original_route, Mount):
+            yield "GET", f"{path}/x"
+            yield from routes_of(route.app, path) if hasattr(route.app, "routes") else ()
+        else:
+            yield from ((method, path) for method in route.methods or [None])
+
+
+def test_every_route_of_the_live_app_is_closed_but_health_and_sign_in(app, stranger, server):
+    routes = {*routes_of(app), ("GET", "/login"), ("GET", "/healthz/../config"), ("OPTIONS", JOBS)}
+    assert {("POST", "/gradio_api/upload"), ("GET", "/docs"), ("GET", "/metrics"), ("DELETE", f"{JOBS}/x")} < routes
+    assert len(routes) > 100
     with httpx2.Client(base_url=server.url) as client:
-        yield client
+        for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer"}, {"Accept": "text/html"}):
+            answers = {path: client.request(method or "GET", path, headers=headers) for method, path in routes}
+            assert {path for path, each in answers.items() if each.status_code != 401} == {"/healthz", "/login"}
+    for path in ["/", "/healthz", *(path for method, path in routes if method is None)]:
+        with pytest.raises(WebSocketDisconnect) as refusal, stranger.websocket_connect(path):
+            pass
+        assert refusal.value.code == 1008
 
 
-def test_nothing_but_health_and_sign_in_is_open(server, stranger):
-    documented = server.api.get("/openapi.json").json()["paths"]
-    routes = [(method, re.sub(r"\{\w+\}", "x", path)) for path, methods in documented.items() for method in methods]
-    routes += [("get", path) for path in ("/", "/docs", "/openapi.json", "/config", "/theme.css", "/healthz/../config")]
-    routes += [("post", f"/gradio_api/{path}") for path in ("upload", "queue/join", "run/predict")]
-    assert len(routes) > 20
-    for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer"}, {"Accept": "text/html"}):
-        open_routes = [
-            path for method, path in routes if stranger.request(method, path, headers=headers).status_code != 401
-        ]
-        assert open_routes == ["/healthz"]
-    assert stranger.get("/login").status_code == 200
-
-
-def test_the_link_and_the_form_sign_in_with_a_cookie_that_is_not_the_token(server, stranger):
+def test_the_link_and_the_form_sign_in_with_a_cookie_that_is_not_the_token(stranger):
     assert stranger.get("/login?token=é").status_code == stranger.post("/login", data={"token": "x"}).status_code == 401
     assert not stranger.cookies
-    for response in (stranger.get(server.link), stranger.post("/login", data={"token": server.token})):
+    for response in (stranger.get("/login?token=a-token"), stranger.post("/login", data={"token": "a-token"})):
         cookie = response.headers["set-cookie"]
         assert (response.status_code, response.headers["location"]) == (303, "/")
-        assert ("HttpOnly" in cookie, "SameSite=lax" in cookie, server.token in cookie) == (True, True, False)
-    assert stranger.get("/api/v1/jobs", headers={"Origin": server.url}).status_code == 200
+        assert ("HttpOnly" in cookie, "SameSite=lax" in cookie, "a-token" in cookie) == (True, True, False)
+    assert stranger.get(JOBS, headers={"Origin": "http://testserver"}).status_code == 200
 
 
-@pytest.mark.parametrize("origin", ["http://127.0.0.1:1", "http://elsewhere.invalid", "null"])
-def test_another_sites_page_cannot_use_the_cookie(server, stranger, origin):
-    stranger.get(server.link)
-    assert stranger.post("/api/v1/jobs/x/cancel", headers={"Origin": origin}).status_code == 401
-    assert stranger.get("/config", headers={"Origin": origin}).status_code == 401
+def test_signing_in_leads_to_the_page_that_was_asked_for_and_never_elsewhere(stranger):
+    assert 'value="/job?id=1&amp;a=2"' in stranger.get("/job?id=1&a=2", headers={"Accept": "text/html"}).text
+    for wanted in ("/job?id=1", "//elsewhere.invalid", "/\\elsewhere.invalid", "https://elsewhere.invalid", '/"><b>'):
+        response = stranger.post("/login", data={"token": "a-token", "next": wanted})
+        assert response.headers["location"] == (wanted if wanted == "/job?id=1" else "/")
 
 
-def test_gradios_file_routes_are_closed_even_with_the_token(server):
-    [path] = server.api.post("/gradio_api/upload", files={"files": ("a.html", b"<script>")}).json()
-    assert path.startswith(str(server.home))
-    assert server.api.get(f"/gradio_api/file={path}").status_code == 404
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "http://testserver:1"},
+        {"Origin": "null"},
+        {"Host": "elsewhere.invalid"},
+        {"Host": "elsewhere.invalid", "Origin": "http://elsewhere.invalid"},
+        {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "image"},
+    ],
+    ids=str,
+)
+def test_the_cookie_is_no_good_from_another_page_or_under_another_host(browser, headers):
+    headers = headers | {"Cookie": "; ".join(f"{name}={value}" for name, value in browser.cookies.items())}
+    assert browser.post(f"{JOBS}/x/cancel", headers=headers).status_code == 401
+    assert browser.get("/config", headers=headers).status_code == 401
+    assert browser.get("/config", headers={"Cookie": headers["Cookie"]}).status_code == 200
+
+
+def test_the_cookie_expires_whatever_the_browser_does(browser, monkeypatch):
+    later = time.time() + auth.COOKIE_SECONDS + 1
+    monkeypatch.setattr(auth, "time", type("Clock", (), {"time": lambda: later}))
+    [(name, value)] = browser.cookies.items()
+    assert browser.get(JOBS).status_code == 401
+    assert browser.get(JOBS, headers={"Cookie": f"{name}=9{value[1:]}"}).status_code == 401
+
+
+def test_guessing_is_slowed_down_for_that_address_alone(app, browser):
+    def guess(client, token):
+        by_form = client.post("/login", data={"token": token})
+        return by_form.status_code, client.get(JOBS, headers={"Authorization": f"Bearer {token}"}).status_code
+
+    assert [guess(browser, str(number)) for number in range(11)] == [(401, 401)] * 10 + [(429, 429)]
+    assert guess(browser, "a-token") == (429, 429)
+    assert 0 < int(browser.get("/login?token=x").headers["retry-after"]) <= 60
+    assert browser.get(JOBS).status_code == 200  # Who has signed in stays in.
+    assert guess(TestClient(app, client=("192.0.2.1", 1), follow_redirects=False), "a-token") == (303, 200)
+
+
+def test_gradio_stores_serves_and_fetches_no_file_even_with_the_token(server):
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as site:
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        url, api = f"http://127.0.0.1:{site.server_port}/a.png", server.api
+        assert api.post("/gradio_api/upload", files={"files": ("a.html", b"<script>")}).status_code == 404
+        for route in (f"file={url}", f"proxy={url}", f"file={server.home}/secrets/token"):
+            assert api.get(f"/gradio_api/{route}").status_code == 404
+        event = {"fn_index": 0, "session_hash": "a", "data": [{"path": url, "meta": {"_type": "gradio.FileData"}}]}
+        assert api.post("/gradio_api/queue/join", json=event).status_code == 422
+        for job in ({"model": {"base": url}}, {"data": [{"path": url}]}):
+            assert api.post(JOBS, json={"model": {"base": url}, "data": [{"path": url}]} | job).status_code == 422
+        site.shutdown()
+    assert asked == []
+
+
+def test_the_browser_is_told_to_load_nothing_from_elsewhere(api):
+    docs = api.get("/docs")
+    assert "default-src 'self'" in docs.headers["content-security-policy"]
+    linked = re.findall(r'(?:src|href)="([^"]+)"', docs.text)
+    assert [api.get(path).status_code for path in linked if path.startswith("/")] == [200] * len(linked) != []
+
+
+def test_bodies_past_their_limit_are_refused_and_leave_nothing(queue):
+    app = create_app(replace(queue.settings, upload_bytes=1000), "a-token")
+    api = TestClient(app, headers={"Authorization": "Bearer a-token"})
+    assert api.post("/api/v1/datasets", files={"files": ("a.png", bytes(2000))}).status_code == 413
+    head = b'--b\r\nContent-Disposition: form-data; name="files"; filename="a.png"\r\n\r\n'
+    unstated = {"content": iter([head, bytes(2000)]), "headers": {"Content-Type": "multipart/form-data; boundary=b"}}
+    assert api.post("/api/v1/datasets", **unstated).status_code == 413
+    assert not list(queue.settings.folder("datasets").iterdir())
+    assert api.post(JOBS, json={"name": "a" * 2000}).status_code == 422
+    assert api.post(JOBS, json={"name": "a" * 2**25}).status_code == 413

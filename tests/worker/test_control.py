@@ -2,13 +2,15 @@
 
 import re
 import signal
+import subprocess
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.service import alive, running, send
-from tests.support import wait_for
+from tests.support import require_mounts, wait_for
 from tinct_core.files import locked
 from tinct_core.jobfile import parse_job
 from tinct_core.runs import Report
@@ -203,3 +205,30 @@ def test_a_delivery_that_redis_lost_is_made_again(queue, job, monkeypatch):
             dispatcher.recover()  # A frozen holder of one job's lock must not freeze the worker.
         dispatcher.recover()
     assert (len(set(tokens)), run.state.is_waiting, run.state.interruptions) == (2, True, 0)
+
+
+@pytest.fixture
+def small_disk(settings):
+    require_mounts()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", settings.folder("runs")], check=True)
+    yield settings.folder("runs")
+    subprocess.run(["umount", "--lazy", settings.folder("runs")], check=True)
+
+
+def test_on_a_full_disk_the_job_says_what_it_needs_and_the_others_wait(small_disk, queue, start_worker, job, unbroken):
+    run, next_one = (queue.submit(parse_job(job(steps))) for steps in (60, 3))
+    start_worker(1)
+    reach(run, 3)
+    with (small_disk / "filler").open("wb", buffering=0) as filler:
+        while run.state.status == "running":  # It also takes what a checkpoint that failed gives back.
+            with suppress(OSError):
+                filler.write(bytes(2**16))
+    whole = run.newest_checkpoint()
+    assert re.match(rf"The disk is full: .* a checkpoint takes \d.* step {whole} is whole", run.state.error)
+    wait_for(lambda: queue.view(next_one).waiting_for == "room on the disk, which is full")
+
+    (small_disk / "filler").unlink()
+    queue.stop(next_one.id, "cancel")
+    queue.resume(run.id)
+    settle(run, "succeeded")
+    assert unbroken(job(60))(run.path)

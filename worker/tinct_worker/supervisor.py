@@ -1,6 +1,5 @@
 """One machine's share in one attempt at a job: claim it, run the engine, and record how that ended."""
 
-import errno
 import logging
 import math
 import os
@@ -16,7 +15,7 @@ from redis import RedisError
 
 from tinct_core.errors import Lost, NotFound, Stopped
 from tinct_core.fence import ATTEMPT
-from tinct_core.files import locked
+from tinct_core.files import is_disk_full, locked
 from tinct_core.jobs import Jobs, SubmittedRun
 from tinct_core.processes import (
     LOCKS,
@@ -48,7 +47,7 @@ SECONDS_TO_CANCEL = 15
 SECONDS_TO_CHECKPOINT = 100
 SECONDS_TO_FOLLOW = 3
 """After another machine's share has ended."""
-RESERVE_BYTES = 2**18
+RESERVE_BYTES = 2**16
 
 
 def supervise(id: str, token: str, index: int) -> None:
@@ -84,9 +83,8 @@ class Supervisor:
             attempt = self._wait_for_the_others()
             ending = self._run_engine(attempt) if attempt else STOPPED
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             cause = f"The worker could not run the engine ({error}); mend that and resume the job."
-            ending = Ending(kind="failed", cause=self.run.disk_is_full() if full else cause)
+            ending = Ending(kind="failed", cause=self.run.disk_is_full() if is_disk_full(error) else cause)
         finally:
             end_descendants()
         self.run.end_share(self.token, self.index, ending, patience=math.inf)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from tinct_core.data.buckets import Size
 from tinct_core.data.records import Finding, Skipped
+from tinct_core.stored import Stored
 
 MAX_NAME_LENGTH = 200
 
@@ -17,8 +18,7 @@ class Record(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
-class Dataset(Record):
-    format: int = 1
+class Dataset(Stored, Record):
     id: str
     name: str
     created: datetime

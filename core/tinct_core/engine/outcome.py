@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel
 
 from tinct_core.errors import Failure, Lost, Problem, Refusal, Stopped
+from tinct_core.files import is_disk_full
 from tinct_core.runs import Run
 
 
@@ -45,7 +46,7 @@ def explain(error: BaseException, run: Run) -> str:
             "The GPU ran out of memory. Leave hardware.micro_batch and hardware.gradient_checkpointing at auto, "
             "set hardware.offload, or lower train.resolution."
         )
-    if "No space left" in str(error) or "quota exceeded" in str(error):  # safetensors gives no errno.
+    if is_disk_full(error):
         return run.disk_is_full()
     first_line = textwrap.shorten(str(error).strip().partition("\n")[0], 300)
     return f"{type(error).__name__}: {first_line} (train.log has the details; resume the run once that is mended)"

@@ -13,6 +13,7 @@ from tinct_core.scheduling.state import State
 
 LEAST_FREE_BYTES = 8 * 2**20
 """With less, a job could not even say why it failed."""
+FULL_DISK = "room on the disk, which is full"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Line:
         except RedisError:
             obstacle = "Redis, which does not answer"
         if shutil.disk_usage(jobs.root).free < LEAST_FREE_BYTES:
-            obstacle = "room on the disk, which is full"
+            obstacle = FULL_DISK
         return cls(states, present, obstacle)
 
     @cached_property
@@ -61,8 +62,10 @@ class Line:
     def waiting_for(self, id: str, state: State) -> str | None:
         if state.status == "queued":
             return self.placement.waits.get(id, "a worker to start it")
+        if self.obstacle or not state.attempt:  # A job that runs needs no Redis.
+            return FULL_DISK if state.attempt and self.obstacle == FULL_DISK else None
         present = {machine.name for machine in self.machines}
-        for share in state.attempt.shares if state.attempt and not self.obstacle else ():
+        for share in state.attempt.shares:
             if not share.ended and share.machine not in present:
                 return f"{share.machine}, which does not answer but may still be at work on it"
         return None

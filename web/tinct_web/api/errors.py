@@ -1,6 +1,5 @@
 """Tinct's errors as HTTP answers."""
 
-import errno
 from http import HTTPStatus
 from typing import Any
 
@@ -10,6 +9,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from tinct_core.errors import Conflict, Failure, NotFound, Problem, Refusal
+from tinct_core.files import is_disk_full
 from tinct_core.job import Job
 from tinct_core.options import explain
 
@@ -71,6 +71,6 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(OSError)
     def disk(request: Request, error: OSError) -> JSONResponse:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_disk_full(error):
             raise error
         return _plain("the server's disk is full; make room, as with `tinct clean`", HTTPStatus.INSUFFICIENT_STORAGE)

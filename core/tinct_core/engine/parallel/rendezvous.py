@@ -1,6 +1,7 @@
 """The key-value store in which launchers and ranks find each other, and the network that they then use."""
 
 import os
+import shutil
 import socket
 import tempfile
 import time
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from ipaddress import ip_address
+from pathlib import Path
 
 import psutil
 import torch.distributed as dist
@@ -18,6 +20,7 @@ from tinct_core.topology import Topology
 
 SECONDS_TO_JOIN = 1800
 TIMEOUT = timedelta(seconds=60)
+LEAST_SHARED_MEMORY = 2**30
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Meeting:
             if only or name not in os.environ:
                 os.environ[name] = value
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # Its status service would listen on a fixed port.
+        if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free < LEAST_SHARED_MEMORY:
+            os.environ.setdefault("NCCL_SHM_DISABLE", "1")  # Docker gives 64 MB. NCCL then takes a slower way.
 
 
 @contextmanager

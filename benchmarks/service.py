@@ -1,0 +1,142 @@
+"""Times a real `tinct up` on loopback: a long history, a large log, a large file, many watchers, and a start.
+
+uv run python -m benchmarks.service
+"""
+
+import asyncio
+import json
+import os
+import shutil
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import httpx2
+import psutil
+
+from tests import tiny
+from tests.service import Server, upload
+from tests.support import small_job, wait_for, write_photos
+from tinct_cli.private_redis import find_server
+from tinct_core.jobs import SubmittedRun
+from tinct_core.runs import Progress
+from tinct_core.settings import Settings
+
+JOBS = "/api/v1/jobs"
+STORED, WAITING, WATCHERS = 5000, 100, 50
+MIB = 2**20
+
+
+def spread(seconds: list[float]) -> str:
+    return f"median {1000 * statistics.median(seconds):.0f} ms, most {1000 * max(seconds):.0f} ms"
+
+
+def timed(call: Callable[[], httpx2.Response], times: int = 30, pause: float = 0.3) -> str:
+    """The pause is longer than the server keeps its view of the queue, so no call gains from the last."""
+    seconds = []
+    for _ in range(times):
+        time.sleep(pause)
+        started = time.perf_counter()
+        call().raise_for_status()
+        seconds.append(time.perf_counter() - started)
+    return spread(seconds)
+
+
+def streamed(server: Server, route: str) -> str:
+    [web], done, size = server.running("tinct_cli web"), threading.Event(), 0
+    samples = [web.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            samples.append(web.memory_info().rss)
+
+    threading.Thread(target=watch).start()
+    started = time.perf_counter()
+    with server.api.stream("GET", route) as response:
+        size = sum(map(len, response.raise_for_status().iter_raw()))
+    done.set()
+    growth = (max(samples) - samples[0]) / MIB
+    return f"{size / 1e6:,.0f} MB in {time.perf_counter() - started:.1f} s; the web process grew by {growth:.0f} MiB"
+
+
+def starts(server: Server, job: dict[str, object]) -> SubmittedRun:
+    spawned, working = [], []
+    for _ in range(5):
+        time.sleep(2)
+        sent = time.perf_counter()
+        run = SubmittedRun(server.home / "runs" / server.submit(job))
+        wait_for(lambda: server.running("tinct_core.engine"))
+        spawned.append(time.perf_counter() - sent)
+        wait_for(lambda run=run: run.read(Progress).stage not in ("waiting", "starting"))
+        working.append(time.perf_counter() - sent)
+        assert server.wait_until_ended(run.id)["status"] == "succeeded"
+    print(f"From submission to the engine's process: {spread(spawned)}")
+    print(f"From submission to its first work, after its imports: {spread(working)}")
+    return run
+
+
+async def watch_together(server: Server, id: str) -> None:
+    async def watch(client: httpx2.AsyncClient) -> tuple[list[int], float]:
+        steps = []
+        async with client.sse(f"{JOBS}/{id}/events") as events:
+            async for event in events:
+                steps += [json.loads(event.data)["step"]] if event.event == "metrics" else []
+        return steps, time.time()
+
+    [web], started = server.running("tinct_cli web"), time.perf_counter()
+    used = sum(web.cpu_times()[:2])
+    async with httpx2.AsyncClient(base_url=server.url, headers=server.api.headers, timeout=300) as client:
+        reading = asyncio.to_thread(timed, lambda: server.api.get(f"{JOBS}/{id}"))
+        meanwhile, *seen = await asyncio.gather(reading, *(watch(client) for _ in range(WATCHERS)))
+    share = (sum(web.cpu_times()[:2]) - used) / (time.perf_counter() - started)
+    steps, ended = server.job(id)["steps"], (server.home / "runs" / id / "state.json").stat().st_mtime
+    complete = sum(each == list(range(1, steps + 1)) for each, _ in seen)
+    print(
+        f"{complete} of {WATCHERS} watchers got each of {steps} steps once, and the end within "
+        f"{max(when for _, when in seen) - ended:.1f} s. "
+        f"The web process took {share:.0%} of a core; reading the job meanwhile: {meanwhile}"
+    )
+
+
+def main() -> None:
+    os.environ["PATH"] += f"{os.pathsep}{find_server(Settings.from_environment().folder('tools')).parent}"
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        base = tiny.save("sd15", folder / "base")
+        server = Server(folder / "home", base, OMP_NUM_THREADS="1")
+        try:
+            measure(server, small_job(base, upload(server.api, write_photos(folder / "photos"))))
+        finally:
+            server.close()
+
+
+def measure(server: Server, job: dict[str, object]) -> None:
+    first = SubmittedRun(server.home / "runs" / server.submit(job))
+    server.wait_until_ended(first.id)
+    for number in range(STORED):
+        shutil.copytree(first.path, first.path.with_name(f"20250101-000000-{number:06d}0000"), copy_function=os.link)
+    for _ in range(WAITING):
+        server.submit(job | {"hardware": {"devices": 2}})
+    total = server.api.get(JOBS).json()["total"]
+    print(f"{total:,} jobs, of which {WAITING} wait, on {psutil.cpu_count()} cores.")
+    for query in ("", "?offset=4000", "?search=model", "?status=failed"):
+        print(f"A page of the list{query}: {timed(lambda query=query: server.api.get(JOBS + query))}")
+
+    run = starts(server, job)
+    with run.log_file.open("w") as log:
+        log.writelines(f"2027-01-01 00:00:00 {number:079d}\n" for number in range(10**6))
+    with (run.output / "large.safetensors").open("wb") as file:
+        file.writelines([os.urandom(10**6)] * 2000)
+    print(f"The last 200 lines of a 100 MB log: {timed(lambda: server.api.get(f'{JOBS}/{run.id}/logs?tail=200'))}")
+    print(f"All of it: {streamed(server, f'{JOBS}/{run.id}/logs')}")
+    print(f"All of it as events: {streamed(server, f'{JOBS}/{run.id}/events')}")
+    print(f"A download: {streamed(server, f'{JOBS}/{run.id}/artifacts/output/large.safetensors')}")
+    print(f"The same in a zip: {streamed(server, f'{JOBS}/{run.id}/output.zip')}")
+    asyncio.run(watch_together(server, server.submit(job | {"train": {"steps": 600, "resolution": 64}})))
+
+
+if __name__ == "__main__":
+    main()

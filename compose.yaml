@@ -5,6 +5,9 @@ x-environment: &environment
   TINCT_REDIS_URL: redis://:${REDIS_PASSWORD:?set it in .env; see docs/deployment.md}@redis:6379
   HF_TOKEN: ${HF_TOKEN:-}
   WANDB_API_KEY: ${WANDB_API_KEY:-}
+  TINCT_CACHE_GIB: ${TINCT_CACHE_GIB:-}
+  TINCT_UPLOAD_GIB: ${TINCT_UPLOAD_GIB:-}
+  TINCT_STALL_SECONDS: ${TINCT_STALL_SECONDS:-}
 
 x-tinct: &tinct
   build:
@@ -48,6 +51,7 @@ services:
     environment:
       <<: *environment
       TINCT_TOKEN: ${TINCT_TOKEN:?set it in .env; see docs/deployment.md}
+      FORWARDED_ALLOW_IPS: ${FORWARDED_ALLOW_IPS:-127.0.0.1}
     ports:
       - ${TINCT_LISTEN:-127.0.0.1:7860}:7860
     healthcheck:

@@ -1,5 +1,6 @@
 """Jobs and workers as users see them, over REST and on the pages."""
 
+import os
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
@@ -104,9 +105,15 @@ def _searched(root: Path, id: str) -> str:
 
 def status_of(root: Path, id: str) -> Status:
     try:
-        return SubmittedRun(root / id).state.status
+        stored = os.stat(f"{root}/{id}/state.json")  # noqa: PTH116 (a third of the time, for thousands)
+        return _status(root, id, stored.st_ino, stored.st_mtime_ns, stored.st_size)
     except UNREADABLE:
         return "failed"
+
+
+@lru_cache(maxsize=100_000)
+def _status(root: Path, id: str, *version: int) -> Status:
+    return SubmittedRun(root / id).state.status
 
 
 def worker_views(line: Line) -> list[WorkerView]:

@@ -1,5 +1,6 @@
 """Serving the web app."""
 
+import gc
 import socket
 
 import uvicorn
@@ -29,4 +30,5 @@ def serve(settings: Settings, token: str, listener: socket.socket) -> None:
     # No access log: the sign-in link holds the token.
     config = uvicorn.Config(create_app(settings, token), log_level="warning", access_log=False, server_header=False)
     config.timeout_graceful_shutdown = 2
+    gc.freeze()  # Or a full collection would walk through all of Gradio, in the middle of some request.
     uvicorn.Server(config).run([listener])

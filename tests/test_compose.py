@@ -53,6 +53,15 @@ def test_the_worker_gets_the_gpus_and_only_the_web_app_is_published():
     assert "deploy" not in services("docker/compose.cpu.yaml")["worker"]
 
 
+def test_further_machines_share_the_home_and_reach_redis_at_a_private_address():
+    shared = config("docker/compose.shared.yaml", **SECRETS, TINCT_SHARED="/mnt/tinct", TINCT_FIRST="10.0.0.1")
+    found = json.loads(shared.stdout)["services"]
+    for name in ("web", "worker"):
+        assert {each["target"]: each["source"] for each in found[name]["volumes"]}["/data"] == "/mnt/tinct"
+    assert found["worker"]["environment"]["TINCT_REDIS_URL"] == "redis://:a-password@10.0.0.1:6379"
+    assert [port["host_ip"] for port in found["redis"]["ports"]] == ["10.0.0.1"]
+
+
 def test_the_services_commands_run_a_job_as_plain_processes(tmp_path, bases, photos, redis_on_path):
     from redis import AuthenticationError, Redis
 

@@ -17,18 +17,17 @@ import numpy as np
 import tomli_w
 import torch
 from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, ZImageTransformer2DModel
-from PIL import Image, ImageOps
-from transformers import AutoModel
+from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import tiny_flow
 from tinct_core.data.listing import list_folder
 from tinct_core.data.pictures import decode
 from tinct_core.engine.demo_base import VAE, save_demo_base
+from tinct_core.engine.scoring import Embedder
 
 PROMPT = "a photo of sks"
 SAMPLES, SIDE = 8, 128
-IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def save_flow_base(folder: Path) -> None:
@@ -58,13 +57,8 @@ def train(
     subprocess.run([sys.executable, "-m", "tinct_cli", "train", job_file, "--output", run], check=True)
 
 
-@torch.no_grad()
-def embed(dino: torch.nn.Module, paths: list[Path]) -> torch.Tensor:
-    """DINOv2's class token, on the centre 224 px of each picture scaled to 256."""
-    squares = [ImageOps.fit(decode(path), (256, 256)).crop((16, 16, 240, 240)) for path in paths]
-    pixels = (np.stack(squares) / 255 - IMAGENET_MEAN) / IMAGENET_DEVIATION
-    features = dino(torch.from_numpy(pixels).float().permute(0, 3, 1, 2)).pooler_output
-    return torch.nn.functional.normalize(features)
+def embed(dino: Embedder, paths: list[Path]) -> torch.Tensor:
+    return torch.stack([dino(decode(path)) for path in paths])
 
 
 def main() -> None:
@@ -86,7 +80,7 @@ def main() -> None:
             output / "lora", output / "full/output/model", second, {"kind": "lora", "rank": 32}, steps=2400, rate=2e-3
         )
 
-    dino = AutoModel.from_pretrained("facebook/dinov2-small")
+    dino = Embedder("facebook/dinov2-small")
     references = [embed(dino, list(list_folder("photos", folder).pictures)) for folder in (first, second)]
     print(f"| Run | Step | {first.name} | {second.name} |\n|---|---|---|---|")
     rows = []

@@ -14,6 +14,7 @@ from tinct_core.settings import Settings
 
 # Set here, before another conftest imports the libraries that read them.
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_CACHE"] = os.path.join(os.devnull, "none")  # noqa: PTH118 (whatever this machine has downloaded)
 os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from more, and several tests run at a time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process that a test starts would compile Tinct anew.
 

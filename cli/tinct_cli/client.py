@@ -50,6 +50,8 @@ def accepted(response: httpx2.Response) -> httpx2.Response:
         raise Refusal.of("TINCT_TOKEN", f"the server does not accept this token{waiting}")
     if status == codes.REQUEST_ENTITY_TOO_LARGE:
         raise Refusal.of("upload", "is larger than the server's TINCT_UPLOAD_GIB; split it, or raise that")
+    if status in (codes.BAD_GATEWAY, codes.SERVICE_UNAVAILABLE, codes.GATEWAY_TIMEOUT):
+        raise httpx2.ConnectError(f"its proxy says {status}")
     detail = _json(response).get("detail")
     if status == codes.UNPROCESSABLE_ENTITY:
         raise Refusal(*(Problem(**problem) for problem in detail))

@@ -16,11 +16,12 @@ NAME = "demo"
 PHOTO = "media_assets/images/cheetah1.jpg"  # Among Gradio's sample files.
 
 
-def queue_demo(queue: JobQueue) -> None:
-    """Does nothing if the demo is still under way from the last start."""
+def queue_demo(queue: JobQueue) -> str:
+    """Returns its id. If it is still under way from the last start, that one goes on."""
     queue.jobs.mend_line()
-    if any(state.name == NAME for _, state in queue.jobs.active()):
-        return
+    for run, state in queue.jobs.active():
+        if state.name == NAME:
+            return run.id
     base = queue.settings.folder("models") / NAME
     if not base.exists():
         log.info("Making the demo's small base model. Its VAE is a download of 335 MB.")
@@ -43,4 +44,4 @@ def queue_demo(queue: JobQueue) -> None:
         # The model never learns an empty prompt, so there is nothing to guide away from.
         "samples": {"every": 50, "steps": 15, "guidance": 1.0},
     }
-    queue.submit(parse_job(job))
+    return queue.submit(parse_job(job)).id

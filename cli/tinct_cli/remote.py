@@ -67,6 +67,12 @@ def _tables(changes: list[str] | None) -> dict[str, Any]:
     return tables
 
 
+def _hardware(changes: list[str] | None) -> dict[str, Any]:
+    if others := (tables := _tables(changes)).keys() - {"hardware"}:
+        raise Refusal.of("--set", f"may change only hardware.KEY here, not {min(others)}; `tinct clone` can change all")
+    return tables
+
+
 def _state(job: dict[str, Any]) -> str:
     detail = job["error"] or (job["waiting_for"] and f"waits for {job['waiting_for']}") or job["stage"]
     return ": ".join([job["status"], *([" ".join(detail.split())] if detail else [])])
@@ -135,7 +141,7 @@ def pause(id: Id, server: Server = LOCAL) -> None:
 @app.command()
 def resume(id: Id, changes: Changes = None, server: Server = LOCAL) -> None:
     """Queue a paused, failed or cancelled job again. --set may change its hardware."""
-    print(_state(_act(server, id, "resume", _tables(changes))))
+    print(_state(_act(server, id, "resume", _hardware(changes))))
 
 
 @app.command()
@@ -147,7 +153,7 @@ def extend(
     server: Server = LOCAL,
 ) -> None:
     """Train a finished job on, to a greater length. --set may change its hardware."""
-    print(_state(_act(server, id, "extend", {"steps": steps, "epochs": epochs} | _tables(changes))))
+    print(_state(_act(server, id, "extend", {"steps": steps, "epochs": epochs} | _hardware(changes))))
 
 
 @app.command()

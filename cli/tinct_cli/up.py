@@ -60,10 +60,8 @@ def run_everything(settings: Settings, host: str, port: int, devices: int | None
         web = python_module("tinct_cli", "web", "--listener", str(listener.fileno()))
         children.append(stack.enter_context(Child("The web app", partial(start, web, pass_fds=[listener.fileno()]), 5)))
         stack.callback(log.info, "Stopping. A running job saves a checkpoint and goes on at the next start.")
-        if demo:
-            queue_demo(queue)
-
-        print(f"Open {address(listener)}{SIGN_IN}?{urlencode({'token': token})}", flush=True)
+        query = ({"next": f"/job?id={queue_demo(queue)}"} if demo else {}) | {"token": token}
+        print(f"Open {address(listener)}{SIGN_IN}?{urlencode(query)}", flush=True)
         while True:
             time.sleep(0.5)
             for child in children:

@@ -2,23 +2,28 @@
 
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from tinct_core.errors import Failure, NotFound
 from tinct_core.files import locked
 from tinct_core.processes import python_module, spawn, stop, without_secrets
-from tinct_core.runs import Artifact, Run
+from tinct_core.runs import VERIFICATION, Artifact, Report, Run, Verification
 from tinct_core.settings import Settings
 
 
 def export_checkpoint(run: Run, step: int, settings: Settings) -> list[Artifact]:
     """Returns its files, under `exports/`. The run may be training meanwhile."""
+    if step not in run.checkpoint_folders():  # Said now, and not after another export.
+        raise _missing(run, step)
     # One at a time, since each loads a whole model into the host's memory.
     with locked(settings.folder("cache") / ".exports.lock", wait=True):
         held = run.exports / ".checkpoint"
         shutil.rmtree(held, ignore_errors=True)
         try:
-            checkpoint = _hold(run, step, held)
+            checkpoint = hold_checkpoint(run, step, held)
             command = python_module("tinct_core.engine.export", run.path, checkpoint)
             engine = spawn(command, env=without_secrets(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
             try:
@@ -32,15 +37,41 @@ def export_checkpoint(run: Run, step: int, settings: Settings) -> list[Artifact]
     return run.artifacts((f"{run.exports.name}/{checkpoint.name}",))
 
 
-def _hold(run: Run, step: int, held: Path) -> Path:
+class KeptCheckpoint(BaseModel):
+    step: int
+    recommended: bool
+    files: list[Artifact]
+    """Its export, if it has one."""
+    verified: bool
+
+
+def kept_checkpoints(run: Run) -> list[KeptCheckpoint]:
+    """Those that are kept, and those of which an export is."""
+    exported = {int(path.name.removeprefix("step-")): path for path in run.exports.glob("step-*")}
+    recommended, found = run.read(Report).recommended, []
+    for step in sorted({*run.checkpoint_folders(), *exported}):
+        files, verified = [], False
+        if folder := exported.get(step):
+            files = run.artifacts((f"{run.exports.name}/{folder.name}",))
+            with suppress(FileNotFoundError):
+                verified = not Verification.model_validate_json((folder / VERIFICATION).read_bytes()).problems
+        found.append(KeptCheckpoint(step=step, recommended=step == recommended, files=files, verified=verified))
+    return found
+
+
+def hold_checkpoint(run: Run, step: int, held: Path) -> Path:
     """The checkpoint under a second name, since training may prune it at any moment."""
     kept = run.checkpoint_folders()
     if step not in kept:
-        raise NotFound(f"there is no checkpoint of step {step}; the run has {list(kept) or 'none'}")
+        raise _missing(run, step)
     try:
         return Path(shutil.copytree(kept[step], held / kept[step].name, copy_function=_link))
     except (FileNotFoundError, shutil.Error) as error:
         raise Failure(f"The checkpoint of step {step} could not be held: {error}") from None
+
+
+def _missing(run: Run, step: int) -> NotFound:
+    return NotFound(f"there is no checkpoint of step {step}; the run has {list(run.checkpoint_folders()) or 'none'}")
 
 
 def _link(source: str, target: str) -> None:

@@ -104,6 +104,11 @@ class FamilyEntry:
     header_sizes: HeaderSizes = field(default=HeaderSizes(), hash=False)
 
     @property
+    def facts(self) -> dict[str, str]:
+        """What an option's `Only` may ask of the family."""
+        return {"family": self.name, "process": "flow matching" if self.flow else "diffusion"}
+
+    @property
     def tokenizers(self) -> tuple[str, ...]:
         return tuple(name.replace("text_encoder", "tokenizer") for name in self.text_encoders)
 

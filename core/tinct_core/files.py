@@ -13,6 +13,8 @@ from pathlib import Path
 
 import chardet
 
+from tinct_core.errors import Refusal
+
 
 def encoding_of(data: bytes) -> str:
     # No editor saves in these two, and plain ASCII such as "a +ZeVnLIqe- b" can pass for them.
@@ -23,6 +25,14 @@ def read_text(path: Path) -> str:
     """A user's text file, in whichever encoding their editor saved it."""
     data = path.read_bytes()
     return data.decode(encoding_of(data))
+
+
+def as_text(name: str, data: bytes) -> str:
+    """The same for a file that was sent."""
+    try:
+        return data.decode(encoding_of(data))
+    except (ValueError, LookupError):
+        raise Refusal.of(name, "is not text; save it as UTF-8") from None
 
 
 def sha256(path: Path) -> str:

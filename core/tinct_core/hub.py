@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,6 +40,19 @@ def refusals(field: str, repository: str, kind: Kind = "model") -> Iterator[None
     raise Refusal.of(field, f"{repository} {cause}")
 
 
+_listener: ContextVar[Callable[[float], None] | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def reporting_to(listener: Callable[[float], None]) -> Iterator[None]:
+    """Within the block, `listener` hears what share of a download of weights is done."""
+    before = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(before)
+
+
 class _NoBar(tqdm):  # type: ignore[misc]
     disabled: bool | None = True
 
@@ -56,10 +70,13 @@ class _Bar(_NoBar):
         # The client keeps three bars: of files, of bytes on the wire, and of bytes on disk.
         self._logs = options.get("unit") == "B" and not options.get("desc", "").startswith("Downloading")
         self._bytes, self._logged = 0.0, time.monotonic()
+        self._listener = _listener.get()  # Updates come from other threads.
 
     def update(self, n: float | None = 1) -> None:
         super().update(n)
         self._bytes += n or 0
+        if self._logs and self._listener and self.total:
+            self._listener(min(1, self._bytes / self.total))
         if self._logs and time.monotonic() - self._logged >= SECONDS_BETWEEN_LOG_LINES:
             self._logged = time.monotonic()
             done, total = (tqdm.format_sizeof(each, "B") for each in (self._bytes, self.total or self._bytes))

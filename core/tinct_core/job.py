@@ -239,7 +239,7 @@ class Train(Section):
     checkpoint_minutes: Annotated[float, Recipe(False)] = Field(default=10, ge=0, le=100_000)
     """The most training that a crash may lose. A checkpoint made only for that lasts until the next; 0 is off."""
     keep_checkpoints: Annotated[int, Recipe(False)] = Field(default=3, ge=1, le=10_000)
-    """How many of the newest checkpoints are kept."""
+    """How many of the newest checkpoints are kept. The recommended one is kept besides."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -264,6 +264,8 @@ class Samples(Section):
     """Denoising steps for one preview. Default: the base's own."""
     guidance: float = from_catalog(ge=0, le=50)
     """The guidance scale, in its pipeline's terms. Default: the base's own."""
+    scorer: Location = "facebook/dinov2-small"
+    """The DINOv2 that scores previews, so that a checkpoint can be recommended: a Hub id, a folder, or `none`."""
 
 
 class Output(Section):

@@ -6,25 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from pydantic import ValidationError
 
 from tinct_core.errors import Refusal
 from tinct_core.files import read_text
 from tinct_core.job import DATASET_PREFIX, MODEL_PLACES, Job
 from tinct_core.models import HUB_FILE
-from tinct_core.options import Section, explain
+from tinct_core.options import Section, parsed
 from tinct_core.values import HUB_ID
 
 MAX_FILE_BYTES = 2**20
+WORDS = {"training_adapter": ("auto", "none"), "scorer": ("none",)}
 FILES = (".safetensors", ".ckpt", ".zip", ".parquet")
 
 
-def parse_job(fields: dict[str, Any], *, typed_by_hand: bool = False) -> Job:
-    """`typed_by_hand` takes numbers as the text that a form gives."""
-    try:
-        return Job.model_validate(fields, strict=not typed_by_hand)
-    except ValidationError as error:
-        raise Refusal(*explain(error.errors(), Job)) from None
+def parse_job(fields: Mapping[str, Any]) -> Job:
+    return parsed(Job, fields)
 
 
 def job_fields(job: Job) -> dict[str, Any]:
@@ -69,6 +65,7 @@ def load_job(path: Path) -> Job:
         *((source, "path", _hub_id_or_absolute) for source in job.data),
         *((source, "mask_path", _absolute) for source in job.data),
         (job.prior, "path", _absolute),
+        (job.samples if "scorer" in job.samples.model_fields_set else None, "scorer", _hub_id_or_absolute),
         (job.method, "start_from", _absolute),
     ]
     for section, key, locate in places:
@@ -78,7 +75,7 @@ def load_job(path: Path) -> Job:
 
 
 def _is_a_word(key: str, location: str) -> bool:
-    return location.startswith(DATASET_PREFIX) or (key == "training_adapter" and location in ("auto", "none"))
+    return location.startswith(DATASET_PREFIX) or location in WORDS.get(key, ())
 
 
 def _absolute(location: str, folder: Path) -> str:

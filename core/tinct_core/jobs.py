@@ -10,6 +10,7 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 
 from tinct_core.errors import Conflict, NotFound, Refusal
@@ -21,10 +22,12 @@ from tinct_core.plan import Plan
 from tinct_core.runs import Run
 from tinct_core.scheduling.state import ACTIVE, Ending, Needs, State
 from tinct_core.settings import Settings
+from tinct_core.tasks import Task
 
 log = logging.getLogger(__name__)
 
 ID = re.compile(r"\d{8}-\d{6}-\d{6}[0-9a-f]{4}")
+TASK = "task-"
 LINE = "queue"
 """The folder with an empty file for each job that waits or runs, so that no one reads thousands of ended ones."""
 UNREADABLE = (OSError, ValueError, Refusal)
@@ -94,6 +97,16 @@ class SubmittedRun(Run):
             sync(self.reserve)
             self.reserve.replace(self.record_file(State))
 
+    @contextmanager
+    def unused(self) -> Iterator[None]:
+        """Keeps `tinct train` away too. A supervisor lets go a moment after it has said how the job ended."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.lock_file, wait=2))
+            except BlockingIOError:
+                raise Conflict(f"a process is still using job {self.id}; try again when it has ended") from None
+            yield
+
     def share_lock(self, index: int) -> Path:
         """Held by every process that works on the run for its machine of that number."""
         return self.lock_file if index == 0 else self.path / f".machine-{index}.lock"
@@ -125,31 +138,50 @@ class Jobs:
         self.root, self._marks = settings.folder("runs"), settings.folder(LINE)
 
     def create(self, plan: Plan, request: Job) -> SubmittedRun:
-        now = datetime.now(UTC)
-        run = SubmittedRun(self.root / f"{now:%Y%m%d-%H%M%S-%f}{secrets.token_hex(2)}")
-        run.path.mkdir()
-        try:
+        with self._creating("", plan.job.name, plan.manifest.steps(plan.job), Needs.of(plan.job.hardware)) as run:
             run.freeze(plan)
             run.save_request(request)
             write_text(run.log_file, "".join(f"{warning}\n" for warning in plan.warnings))
-            job, steps = plan.job, plan.manifest.steps(plan.job)
-            run._save(
-                State(name=job.name, steps=steps, created=now, turn=now.timestamp(), needs=Needs.of(job.hardware))
-            )
+        return run
+
+    @contextmanager
+    def creating_task(self, task: Task, name: str) -> Iterator[SubmittedRun]:
+        """It is queued when the block succeeds."""
+        with self._creating(TASK, name, 0, Needs()) as folder:
+            folder.write(task)
+            yield folder
+
+    @contextmanager
+    def _creating(self, prefix: str, name: str, steps: int, needs: Needs) -> Iterator[SubmittedRun]:
+        now = datetime.now(UTC)
+        run = SubmittedRun(self.root / f"{prefix}{now:%Y%m%d-%H%M%S-%f}{secrets.token_hex(2)}")
+        run.path.mkdir()
+        try:
+            yield run
+            run._save(State(name=name, steps=steps, created=now, turn=now.timestamp(), needs=needs))
         except BaseException:
             shutil.rmtree(run.path)
             raise
-        return run
 
     def get(self, id: str) -> SubmittedRun:
-        if not (ID.fullmatch(id) and (self.root / id / "state.json").exists()):
+        """A job, or a task."""
+        if not (ID.fullmatch(id.removeprefix(TASK)) and (self.root / id / "state.json").exists()):
             raise NotFound(f"there is no job {id}")
         return SubmittedRun(self.root / id)
 
-    def ids(self) -> list[str]:
-        """Newest first."""
-        names = (entry.name for entry in os.scandir(self.root) if ID.fullmatch(entry.name))
-        return sorted((id for id in names if os.access(f"{self.root}/{id}/state.json", os.F_OK)), reverse=True)
+    def training(self, id: str) -> SubmittedRun:
+        if (run := self.get(id)).is_task:
+            raise Conflict(f"{id} is a task, and trains nothing")
+        return run
+
+    def ids(self, prefix: str = "") -> list[str]:
+        """Of the jobs, or with their prefix of the tasks. Newest first."""
+        names = (each.name for each in os.scandir(self.root) if each.name.startswith(prefix))
+        ids = (name for name in names if ID.fullmatch(name, len(prefix)))
+        return sorted((id for id in ids if os.access(f"{self.root}/{id}/state.json", os.F_OK)), reverse=True)
+
+    def tasks_about(self, subject: str) -> list[SubmittedRun]:
+        return [SubmittedRun(self.root / id) for id in self.ids(TASK) if subject_of(self.root / id) == subject]
 
     def all(self) -> list[SubmittedRun]:
         return [SubmittedRun(self.root / id) for id in self.ids()]
@@ -167,7 +199,7 @@ class Jobs:
     def mend_line(self) -> None:
         """Makes the marks agree with the states, as after an upgrade, a power cut or a restored backup."""
         marked = {mark.name for mark in self._marks.iterdir()}
-        for id in self.ids():
+        for id in (*self.ids(), *self.ids(TASK)):
             try:
                 if ((run := SubmittedRun(self.root / id)).state.status in ACTIVE) != (id in marked):
                     with run.changing_state(patience=0):
@@ -177,3 +209,10 @@ class Jobs:
 
     def unmark(self, id: str) -> None:
         (self._marks / id).unlink(missing_ok=True)
+
+
+@lru_cache(maxsize=100_000)
+def subject_of(task: Path) -> str | None:
+    with suppress(*UNREADABLE):
+        return Run(task).read(Task).subject
+    return None

@@ -3,11 +3,13 @@
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tinct_core.errors import Problem
+from tinct_core.errors import Problem, Refusal
+
+Table = TypeVar("Table", bound=BaseModel)
 
 
 class Section(BaseModel):
@@ -59,6 +61,13 @@ def explain(errors: Iterable[Mapping[str, Any]], root: type[BaseModel]) -> list[
             message = "unknown key; " + (f"did you mean {close[0]}?" if close else f"use {', '.join(siblings)}")
         messages.setdefault(field or "body", []).append(message[0].lower() + message[1:])
     return [Problem(field, ", or ".join(found)) for field, found in messages.items()]
+
+
+def parsed(kind: type[Table], fields: Mapping[str, Any]) -> Table:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise Refusal(*explain(error.errors(), kind)) from None
 
 
 def _locate(location: Iterable[str | int], root: type[BaseModel]) -> tuple[str, list[str]]:

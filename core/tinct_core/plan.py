@@ -18,7 +18,8 @@ from tinct_core.manifest import FORMAT, Manifest
 from tinct_core.models import Base, inspect_base
 from tinct_core.models.lora import inspect_start
 from tinct_core.recipe import settle
-from tinct_core.values import sides
+from tinct_core.values import HUB_ID, sides
+from tinct_core.wording import plan_in_words
 
 
 class CheckedImage(BaseModel):
@@ -35,6 +36,7 @@ class CheckedImage(BaseModel):
 class Check(BaseModel):
     """What `tinct check` and `POST /jobs/check` answer."""
 
+    summary: list[str]
     family: str
     steps: int
     strategy: str
@@ -56,7 +58,12 @@ class Plan:
     paths: dict[str, Path]
     """Where each file that the run keeps a copy of was read, by its hash."""
     findings: list[Finding]
-    warnings: list[str]
+    cautions: list[str]
+    """About the base and the job as a whole."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.cautions, *summary(self.findings)]
 
     def check(self) -> Check:
         def images(pictures: list[Picture]) -> list[CheckedImage]:
@@ -72,6 +79,7 @@ class Plan:
             ]
 
         return Check(
+            summary=list(plan_in_words(self.job, self.manifest)),
             family=self.manifest.base.family,
             steps=self.manifest.steps(self.job),
             strategy=self.job.hardware.chosen_strategy,
@@ -90,6 +98,10 @@ class Plan:
 def make_plan(request: Job, access: Access) -> Plan:
     for key in MODEL_PLACES:
         access.check_model(f"model.{key}", getattr(request.model, key))
+    scorer = request.samples.scorer
+    if not (scorer == "none" or HUB_ID.fullmatch(scorer) or Path(scorer).is_absolute()):
+        raise Refusal.of("samples.scorer", "is neither a Hub id such as owner/name, an absolute path, nor none")
+    access.check_model("samples.scorer", scorer)
     base, warnings = inspect_base(request.model)
     check_options(request, base)
     access.check_model("method.start_from", location := request.method.start_from)
@@ -128,7 +140,7 @@ def make_plan(request: Job, access: Access) -> Plan:
     )
     job = settle(request, manifest)
     findings = review(sources, _token_limits(job, base))
-    return Plan(job, manifest, paths, findings, [*warnings, *summary(findings), *warnings_about(job, manifest)])
+    return Plan(job, manifest, paths, findings, [*warnings, *warnings_about(job, manifest)])
 
 
 def _token_limits(job: Job, base: Base) -> list[TokenLimit]:

@@ -1,8 +1,9 @@
 """All that users do to jobs. Each change goes into the job's folder first; Redis only tells the workers sooner."""
 
 import hashlib
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
@@ -21,7 +22,7 @@ from tinct_core.scheduling.line import Line
 from tinct_core.scheduling.machines import Machines, connect
 from tinct_core.scheduling.state import ACTIVE, Needs, State
 from tinct_core.settings import Settings
-from tinct_core.views import JobView, job_view
+from tinct_core.views import JobView, job_view, status_of
 
 SECONDS_A_LINE_IS_FRESH = 0.25
 
@@ -32,8 +33,9 @@ class JobQueue:
         self.jobs = Jobs(settings)
         self.redis = connect(settings)
         self.machines = Machines(self.redis)
-        self._access = Access(settings, submitted=True)
+        self.access = Access(settings, submitted=True)
         self._line: tuple[float, Line] | None = None
+        self._refreshing, self._changes = threading.Lock(), 0
 
     def require_redis(self) -> None:
         try:
@@ -44,26 +46,30 @@ class JobQueue:
     def line(self) -> Line:
         """Shared by the requests of one moment, so that many watchers cost little more than one."""
         known = self._line
-        if known is None or time.monotonic() - known[0] > SECONDS_A_LINE_IS_FRESH:
-            line = Line.now(self.jobs, self.machines)
-            known = self._line = time.monotonic(), line
-        return known[1]
+        if known and time.monotonic() - known[0] < SECONDS_A_LINE_IS_FRESH:
+            return known[1]
+        if known and self._refreshing.locked():  # Redis may take seconds not to answer.
+            return known[1]
+        with self._refreshing:
+            changes, line = self._changes, Line.now(self.jobs, self.machines)
+            self._line = (time.monotonic(), line) if changes == self._changes else None
+        return line
 
     def view(self, run: SubmittedRun) -> JobView:
         return job_view(run, self.line())
 
     def wake_workers(self) -> None:
-        self._line = None
+        self._line, self._changes = None, self._changes + 1
         with suppress(RedisError):  # They look every second anyway.
             self.machines.wake()
 
     def plan(self, job: Job) -> Plan:
         with using_cache(self.settings):
-            return make_plan(job, self._access)
+            return make_plan(job, self.access)
 
     def submit(self, job: Job, idempotency_key: str | None = None) -> SubmittedRun:
         if idempotency_key is None:
-            return self._submit(job)
+            return self.submit_all([job])[0]
         receipt = self.settings.folder("idempotency") / hashlib.sha256(idempotency_key.encode()).hexdigest()
         request = hashlib.sha256(job_toml(job).encode()).hexdigest()
         with locked(receipt.with_suffix(".lock"), wait=True):
@@ -73,19 +79,21 @@ class JobQueue:
                 if request != first_request:
                     raise Refusal.of("Idempotency-Key", f"was used for a different job, {id}; send a new key")
                 return run
-            run = self._submit(job)
+            [run] = self.submit_all([job])
             write_text(receipt, f"{run.id} {request}")
             return run
 
-    def _submit(self, job: Job) -> SubmittedRun:
+    def submit_all(self, jobs: Sequence[Job]) -> list[SubmittedRun]:
+        """None is queued if one is refused."""
         with using_cache(self.settings):
-            run = self.jobs.create(make_plan(job, self._access), job)
+            plans = [make_plan(job, self.access) for job in jobs]
+            runs = [self.jobs.create(plan, job) for plan, job in zip(plans, jobs, strict=True)]
         self.wake_workers()
-        return run
+        return runs
 
     def clone(self, id: str, changes: Mapping[str, Any]) -> SubmittedRun:
         """A new job, from step 0 and with today's data. Defaults that the first left open follow the changes."""
-        return self.submit(changed_job(self.jobs.get(id).request(), changes))
+        return self.submit(changed_job(self.jobs.training(id).request(), changes))
 
     def stop(self, id: str, request: Literal["pause", "cancel"]) -> SubmittedRun:
         """A running job keeps that status until its processes are gone."""
@@ -95,6 +103,8 @@ class JobQueue:
         return run
 
     def resume(self, id: str, hardware: Mapping[str, Any] | None = None) -> SubmittedRun:
+        if hardware:
+            self.jobs.training(id)
         with self._changing(id) as (run, state):
             if hardware and state.attempt:
                 raise Conflict(f"job {id} is running; pause it before changing its hardware")
@@ -105,7 +115,7 @@ class JobQueue:
 
     def extend(self, id: str, length: Mapping[str, int], hardware: Mapping[str, Any] | None = None) -> SubmittedRun:
         """`length` holds the new `steps` or `epochs`, in all. The job goes to the end of the line."""
-        with self._changing(id) as (run, state):
+        with self._changing(self.jobs.training(id).id) as (run, state):
             if state.status in ACTIVE:
                 raise Conflict(f"job {id} is {state.status}; pause it, or wait until it has ended")
             changes = {"train": length, "hardware": hardware or {}}
@@ -119,7 +129,7 @@ class JobQueue:
         return run
 
     def _amend(self, run: SubmittedRun, state: State, changes: Mapping[str, Any]) -> None:
-        job = continuation(changed_job(run.job, changes), run, self._access)
+        job = continuation(changed_job(run.job, changes), run, self.access)
         run.save_request(changed_job(run.request(), changes))
         run.save_job(job)
         state.steps, state.needs = run.steps, Needs.of(job.hardware)
@@ -142,7 +152,16 @@ class JobQueue:
         return run
 
     def delete(self, id: str) -> None:
-        run = self.jobs.get(id)
+        """With its tries."""
+        run, tries = self.jobs.get(id), self.jobs.tasks_about(id)
+        if any(status_of(self.jobs.root, each.id) in ACTIVE for each in tries):
+            raise Conflict(f"job {id} is being tried; wait for that, or cancel it")
+        self._delete(run)
+        for each in tries:
+            with suppress(NotFound):
+                self._delete(each)
+
+    def _delete(self, run: SubmittedRun) -> None:
         try:
             run.state  # noqa: B018
         except UNREADABLE:
@@ -150,15 +169,12 @@ class JobQueue:
             return
         with run.changing_state() as state:
             if state.status in ACTIVE:
-                raise Conflict(f"job {id} is {state.status}; cancel it first")
+                raise Conflict(f"job {run.id} is {state.status}; cancel it first")
             self._remove(run)
 
     def _remove(self, run: SubmittedRun) -> None:
-        try:
-            with locked(run.lock_file, wait=2):
-                remove_folder(run.path, scratch=self.jobs.root)
-        except BlockingIOError:
-            raise Conflict(f"a process is still using job {run.id}; try again when it has ended") from None
+        with run.unused():
+            remove_folder(run.path, scratch=self.jobs.root)
         self.jobs.unmark(run.id)
 
     @contextmanager

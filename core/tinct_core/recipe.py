@@ -30,7 +30,7 @@ def _options(section: Section, prefix: str = "") -> Iterator[tuple[str, Section,
 
 
 def unmet_conditions(job: Job, base: Base) -> Iterator[tuple[str, Section, str, Only]]:
-    facts = options_of(job) | {"family": base.family, "process": "flow matching" if base.entry.flow else "diffusion"}
+    facts = options_of(job) | base.entry.facts
     for name, section, key, field in _options(job):
         for only in field.metadata:
             if isinstance(only, Only) and facts[only.fact] not in only.values:

@@ -19,6 +19,7 @@ from tinct_core.fence import leave_if_superseded
 from tinct_core.files import atomic_folder, locked, sha256, size_in_words, size_of, write_text
 from tinct_core.job import Job
 from tinct_core.jobfile import job_toml, parse_job
+from tinct_core.likeness import Likeness
 from tinct_core.manifest import Manifest
 from tinct_core.plan import Plan
 from tinct_core.recipe import settle
@@ -39,14 +40,21 @@ ARTIFACTS = (
     "tensorboard",
 )
 
+VERIFICATION = ".verification.json"
+"""In the folder of a kept checkpoint's export."""
+
 
 class Progress(Stored):
     stage: str = "waiting"
     step: int = 0
     seconds_left: float | None = None
+    share_done: float | None = None
+    """Of the stage, where that is known."""
+    preview: str | None = None
+    """The newest of the first prompt."""
 
 
-class Verification(BaseModel):
+class Verification(Stored):
     problems: list[str]
     error: float | None = None
     """How far the exported file's prediction is from the trained weights', as a share of `effect`."""
@@ -77,7 +85,11 @@ class Report(Stored):
     verification: Verification | None = None
     pushed_to: str | None = None
     failed_previews: list[int] = []
-    likeness: list[dict[str, float]] = []
+    likeness: list[Likeness] = []
+    likeness_error: str | None = None
+    """Why previews are not scored."""
+    recommended: int | None = None
+    """The step of the checkpoint that `likeness` speaks for."""
     error: str | None = None
 
 
@@ -113,6 +125,11 @@ class Run:
         self.exports = path / "exports"
         self.tensorboard = path / "tensorboard"
         self.scratch = path / ".scratch"
+
+    @property
+    def is_task(self) -> bool:
+        """A task's folder has a log, a report and samples as a run's has, but no job."""
+        return (self.path / "task.json").exists()
 
     def lock(self) -> AbstractContextManager[int]:
         """Held by whoever trains the run. Raises BlockingIOError while another does."""
@@ -186,6 +203,13 @@ class Run:
         try:
             return kind.model_validate_json(self.record_file(kind).read_bytes())
         except FileNotFoundError:
+            return kind()
+
+    def read_or_new(self, kind: type[Record]) -> Record:
+        """For a record that training makes anew, so that a damaged one need stop nothing."""
+        try:
+            return self.read(kind)
+        except (OSError, ValueError, Refusal):
             return kind()
 
     def write(self, record: BaseModel) -> None:

@@ -6,9 +6,11 @@ from contextlib import suppress
 
 from pydantic import BaseModel
 
+from tinct_core.checkpoint_index import is_whole
 from tinct_core.errors import Conflict, NotFound
 from tinct_core.files import remove_folder, size_of
 from tinct_core.jobs import UNREADABLE, Jobs, SubmittedRun
+from tinct_core.runs import Report
 from tinct_core.scheduling.state import ACTIVE, ENDED
 from tinct_core.settings import Settings
 
@@ -31,9 +33,13 @@ class Freed(BaseModel):
     bytes: int
 
 
+def free_bytes(settings: Settings) -> int:
+    return shutil.disk_usage(settings.home).free
+
+
 def usage(settings: Settings) -> Usage:
     return Usage(
-        free=shutil.disk_usage(settings.home).free,
+        free=free_bytes(settings),
         cache_limit=settings.cache_bytes,
         checkpoints=sum(map(size_of, settings.folder("runs").glob("*/checkpoints"))),
         **{name: size_of(settings.folder(name)) for name in ("cache", "datasets", "runs")},
@@ -41,16 +47,19 @@ def usage(settings: Settings) -> Usage:
 
 
 def clear_checkpoints(run: SubmittedRun, *, everything: bool = False) -> int:
-    """All but the newest, from which the job can go on. Returns the bytes that were freed."""
+    """All but the newest whole one and the recommended one. Returns the bytes that were freed."""
     with run.changing_state() as state:
         if state.status in ACTIVE or (everything and state.status not in ENDED):
             raise Conflict(f"job {run.id} is {state.status} and needs its checkpoints; wait until it has ended")
-        kept = set() if everything else {run.newest_checkpoint()}
-        old = [folder for step, folder in run.checkpoint_folders().items() if step not in kept]
-        freed = sum(map(size_of, [*old, run.scratch]))
-        for folder in old:
-            remove_folder(folder, run.path)
-        shutil.rmtree(run.scratch, ignore_errors=True)
+        with run.unused():
+            folders = run.checkpoint_folders()
+            newest = next((step for step in reversed(folders) if is_whole(folders[step])), max(folders, default=0))
+            kept = () if everything else (newest, run.read(Report).recommended)
+            old = [folder for step, folder in folders.items() if step not in kept]
+            freed = sum(map(size_of, [*old, run.scratch]))
+            for folder in old:
+                remove_folder(folder, run.path)
+            shutil.rmtree(run.scratch, ignore_errors=True)
     return freed
 
 

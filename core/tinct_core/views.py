@@ -1,6 +1,7 @@
 """Jobs and workers as users see them, over REST and on the pages."""
 
 import os
+from collections.abc import Collection
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from tinct_core.errors import NotFound
-from tinct_core.jobs import UNREADABLE, Jobs, SubmittedRun
+from tinct_core.jobs import TASK, UNREADABLE, Jobs, SubmittedRun, subject_of
 from tinct_core.runs import Progress, Report
 from tinct_core.scheduling.line import Line
 from tinct_core.scheduling.machines import Device, Kind
@@ -31,6 +32,11 @@ class JobView(BaseModel):
     position: int | None = None
     waiting_for: str | None = None
     workers: list[str] = []
+    share_done: float | None = None
+    preview: str | None = None
+    recommended: int | None = None
+    subject: str | None = None
+    """Of a task: the id of its job or data set."""
 
 
 class JobPage(BaseModel):
@@ -50,14 +56,14 @@ class WorkerView(BaseModel):
 
 def job_view(run: SubmittedRun, line: Line) -> JobView:
     try:
-        state, progress, report = run.state, run.read(Progress), run.read(Report)
+        state = run.state
     except UNREADABLE as error:
         if not run.path.exists():
             raise NotFound(f"there is no job {run.id}") from None
         cause = f"Its folder cannot be read; restore it from a backup, or delete the job. {error}".partition("\n")[0]
-        created = datetime.strptime(run.id[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
+        created = datetime.strptime(run.id.removeprefix(TASK)[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
         return JobView(id=run.id, name=run.id, status="failed", error=cause, created=created)
-    running = state.status == "running"
+    running, progress, report = state.status == "running", run.read_or_new(Progress), run.read_or_new(Report)
     return JobView(
         **state.model_dump(include={"name", "status", "steps", "error", "created"}),
         id=run.id,
@@ -65,6 +71,10 @@ def job_view(run: SubmittedRun, line: Line) -> JobView:
         step=progress.step,
         seconds_left=progress.seconds_left if running else None,
         verified=report.verified,
+        share_done=progress.share_done if running else None,
+        preview=progress.preview,
+        recommended=report.recommended,
+        subject=subject_of(run.path) if run.id.startswith(TASK) else None,
         position=line.positions.get(run.id) if state.is_waiting else None,
         waiting_for=line.waiting_for(run.id, state),
         workers=[share.machine for share in state.attempt.shares] if state.attempt else [],
@@ -83,10 +93,17 @@ def job_views(jobs: Jobs, line: Line, ids: list[str]) -> list[JobView]:
 
 
 def job_page(
-    jobs: Jobs, line: Line, *, limit: int, offset: int = 0, search: str = "", status: Status | None = None
+    jobs: Jobs,
+    line: Line,
+    *,
+    limit: int,
+    offset: int = 0,
+    search: str = "",
+    status: Status | None = None,
+    without: Collection[str] = (),
 ) -> JobPage:
     """Newest first. `search` is looked for in names and ids."""
-    ids = jobs.ids()
+    ids = [id for id in jobs.ids() if id not in without]
     if words := search.casefold().split():
         ids = [id for id in ids if all(word in _searched(jobs.root, id) for word in words)]
     if status:

@@ -41,6 +41,18 @@ def test_no_more_than_ten_minutes_lie_between_checkpoints_and_those_push_out_non
     assert list(run.checkpoint_folders()) == [8, 16]
 
 
+def test_one_slow_step_does_not_make_the_rest_of_a_run_save_more_often(monkeypatch):
+    now, saves = [0], 0
+    monkeypatch.setattr(clock, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    timer = clock.CheckpointClock(600)
+    for seconds in [560, *[2] * 3000]:
+        now[0] += seconds
+        if timer.is_due():
+            with timer.saving():
+                now[0], saves = now[0] + 30, saves + 1
+    assert saves == 11
+
+
 def test_the_cache_is_never_pruned_from_under_a_run(train, after_each_step, settings):
     expected, cache = weights(train()), settings.home / "cache"
     stale = cache / "latents" / "stale.safetensors"

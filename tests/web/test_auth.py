@@ -47,8 +47,8 @@ def test_every_route_of_the_live_app_is_closed_but_health_and_sign_in(app, stran
     assert len(routes) > 100
     with httpx2.Client(base_url=server.url) as client:
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer"}, {"Accept": "text/html"}):
-            answers = {path: client.request(method or "GET", path, headers=headers) for method, path in routes}
-            assert {path for path, each in answers.items() if each.status_code != 401} == {"/healthz", "/login"}
+            answers = [(path, client.request(method or "GET", path, headers=headers)) for method, path in routes]
+            assert {path for path, each in answers if each.status_code != 401} == {"/healthz", "/login"}
     for path in ["/", "/healthz", *(path for method, path in routes if method is None)]:
         with pytest.raises(WebSocketDisconnect) as refusal, stranger.websocket_connect(path):
             pass

@@ -190,6 +190,15 @@ def test_jobs_start_in_their_order_and_one_that_cannot_run_blocks_none(queue, st
     assert queue.view(too_large).waiting_for == "a worker with 3 devices; the largest has 2"
 
 
+def test_a_job_that_cannot_be_taken_up_says_why_and_holds_up_no_other(queue, start_worker, job, engine_is):
+    in_use, damaged = (queue.submit(parse_job(job(3))) for _ in "12")
+    damaged.record_file(Report).write_text("")
+    with in_use.lock():
+        start_worker(1, **engine_is("os._exit(3)"))
+        wait_for(lambda: damaged.state.status == "failed")
+    assert ("`tinct train`" in in_use.state.error, "status 3" in damaged.state.error) == (True, True)
+
+
 def test_a_delivery_that_redis_lost_is_made_again(queue, job, monkeypatch):
     run, dispatcher = queue.submit(parse_job(job(3))), dispatch.Dispatcher(queue.jobs, queue.redis)
     monkeypatch.setattr(dispatch, "SECONDS_TO_CLAIM", 0)

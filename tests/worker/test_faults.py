@@ -90,7 +90,8 @@ class Storm:
             server.process.wait()
             self.server = self._start()  # As Docker or systemd would.
         elif part.startswith("redis"):
-            [redis] = wait_for(lambda: server.running("-server"))
+            wait_for(self._is_healthy)
+            [redis] = server.running("-server")
             up.suspend()
             redis.kill()
             if part.endswith("data"):

@@ -13,11 +13,11 @@ from tinct_core.datasets import Datasets
 from tinct_core.queue import JobQueue
 from tinct_core.settings import Settings
 from tinct_web import monitoring
-from tinct_web.api import artifacts, control, datasets, errors, events, jobs, service
+from tinct_web.api import artifacts, control, datasets, drafts, errors, events, jobs, service, tasks
 from tinct_web.api.shared import PREFIX
 from tinct_web.auth import RequireToken
 from tinct_web.guards import with_headers, with_size_limits, without_gradio_files
-from tinct_web.ui.page import STYLE, THEME, build_page
+from tinct_web.ui.site import HEAD, ICON, STYLE, THEME, build_site
 
 
 def create_app(settings: Settings, token: str) -> FastAPI:
@@ -26,7 +26,7 @@ def create_app(settings: Settings, token: str) -> FastAPI:
     )
     queue = app.state.queue = JobQueue(settings)
     app.state.datasets = Datasets(settings)
-    for module in (datasets, jobs, control, events, artifacts, service):
+    for module in (datasets, drafts, jobs, control, events, artifacts, tasks, service):
         app.include_router(module.router, prefix=PREFIX, responses=errors.RESPONSES)
     app.include_router(monitoring.router)
     errors.install(app)
@@ -40,10 +40,12 @@ def create_app(settings: Settings, token: str) -> FastAPI:
     os.environ["GRADIO_TEMP_DIR"] = str(settings.folder("uploads"))
     gradio.mount_gradio_app(
         app,
-        build_page(queue, app.state.datasets),
+        build_site(queue, app.state.datasets),
         "/",
         theme=THEME,
         css=STYLE,
+        head=HEAD,
+        favicon_path=ICON,
         footer_links=[],
         run_history=False,
         enable_monitoring=False,

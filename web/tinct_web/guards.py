@@ -18,7 +18,7 @@ MAX_BODY_BYTES = 32 * 2**20
 UPLOADS = re.compile(rf"{PREFIX}/datasets(/\w+/files)?/?")
 GRADIO = "/gradio_api/"
 # All that the pages use. Among Gradio's other routes are some that read files, store them, or fetch a URL.
-GRADIO_ROUTES = re.compile(rf"{GRADIO}(info|app_id|queue/join|queue/data|run/predict|cancel|reset|heartbeat/\w+)/?")
+GRADIO_ROUTES = re.compile(rf"{GRADIO}(info|app_id|run/\w+)/?")
 
 HEADERS = {
     "Content-Security-Policy": (

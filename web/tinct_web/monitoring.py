@@ -1,6 +1,5 @@
 """/healthz, and /metrics for Prometheus."""
 
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from prometheus_client.registry import Collector
 from tinct_core.errors import Refusal
 from tinct_core.queue import JobQueue
 from tinct_core.scheduling.state import Status
+from tinct_core.storage import free_bytes
 from tinct_core.views import job_views, status_of, worker_views
 from tinct_web.api.shared import TheQueue
 from tinct_web.auth import HEALTH
@@ -31,6 +31,7 @@ def _redis_answers(queue: JobQueue) -> bool:
     return True
 
 
+@router.head(HEALTH, include_in_schema=False)
 @router.get(HEALTH)
 def health(queue: TheQueue) -> JSONResponse:
     if _redis_answers(queue):
@@ -51,7 +52,7 @@ class _Gauges(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         jobs, line = self.queue.jobs, self.queue.line()
         yield GaugeMetricFamily("tinct_redis_up", "Whether Redis answers.", _redis_answers(self.queue))
-        yield GaugeMetricFamily("tinct_disk_free_bytes", "Under the home.", shutil.disk_usage(jobs.root).free)
+        yield GaugeMetricFamily("tinct_disk_free_bytes", "Under the home.", free_bytes(self.queue.settings))
         yield GaugeMetricFamily("tinct_workers", "Those that are present.", len(line.machines))
         counts = Counter(status_of(jobs.root, id) for id in jobs.ids())
         yield _gauge("jobs", "Stored jobs.", ["status"], {(status,): counts[status] for status in get_args(Status)})

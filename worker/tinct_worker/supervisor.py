@@ -9,11 +9,12 @@ import socket
 import subprocess
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pydantic import TypeAdapter
 from redis import RedisError
 
-from tinct_core.errors import Lost, NotFound, Stopped
+from tinct_core.errors import Conflict, Failure, Lost, NotFound, Stopped
 from tinct_core.fence import ATTEMPT
 from tinct_core.files import is_disk_full, locked
 from tinct_core.jobs import Jobs, SubmittedRun
@@ -42,7 +43,7 @@ log = logging.getLogger(__name__)
 DEVICE_COUNT, ADDRESS = "TINCT_WORKER_DEVICES", "TINCT_ADDRESS"
 """How a worker tells its slots."""
 POLL_SECONDS = 0.1
-SECONDS_FOR_LOCKS = 10
+SECONDS_FOR_LOCKS = 5
 SECONDS_TO_CANCEL = 15
 SECONDS_TO_CHECKPOINT = 100
 SECONDS_TO_FOLLOW = 3
@@ -59,7 +60,7 @@ def supervise(id: str, token: str, index: int) -> None:
         with suppress(NotFound), ExitStack() as held:
             Supervisor(settings, Jobs(settings).get(id), token, index, shutdown, held).work()
     except Exception:
-        log.exception("The supervisor of job %s failed.", id)
+        log.exception("The end of job %s could not be recorded.", id)  # RQ would keep it to itself.
     with suppress(RedisError):
         Machines(connect(settings)).wake()
 
@@ -76,13 +77,18 @@ class Supervisor:
     _listener: socket.socket | None = None
 
     def work(self) -> None:
-        if not self._claim():
-            return
         try:
+            if not self._claim():
+                return
             self._prepare()
             attempt = self._wait_for_the_others()
             ending = self._run_engine(attempt) if attempt else STOPPED
-        except OSError as error:
+        except (NotFound, Conflict):
+            return  # Whoever finds the share unclaimed, or its lock free, puts the job back.
+        except Failure as error:
+            ending = Ending(kind="failed", cause=str(error))
+        except Exception as error:
+            log.exception("The supervisor of job %s failed.", self.run.id)
             cause = f"The worker could not run the engine ({error}); mend that and resume the job."
             ending = Ending(kind="failed", cause=self.run.disk_is_full() if is_disk_full(error) else cause)
         finally:
@@ -90,27 +96,32 @@ class Supervisor:
         self.run.end_share(self.token, self.index, ending, patience=math.inf)
 
     def _claim(self) -> bool:
-        """If the locks are not to be had, the attempt is withdrawn in a moment and the job is placed anew."""
-        if not (attempt := self.run.state.current(self.token)):
+        attempt = self.run.state.current(self.token)
+        if attempt is None or attempt.shares[self.index].claimed:
             return False
+        if not self._lock(self.run.share_lock(self.index)):
+            raise Failure("Another process, such as `tinct train`, is using the run's folder; resume it afterwards.")
+        # A device is locked only by processes that are being ended. The job is placed anew in a moment.
         devices = [self.settings.folder("devices") / f"{each}.lock" for each in attempt.shares[self.index].devices]
-        try:
-            for path in (self.run.share_lock(self.index), *devices):
-                self._locks.append(self.held.enter_context(locked(path, wait=SECONDS_FOR_LOCKS)))
-        except BlockingIOError:
+        if not all(map(self._lock, devices)):
             return False
         with self.run.changing_state() as state:
-            claimed = state.claim(self.token, self.index)
-            if claimed and not any(share.claimed for share in attempt.shares):
-                self.run.write(self.run.read(Report).model_copy(update={"error": None}))
-                self.run.write(Progress(stage="starting", step=self.run.newest_checkpoint()))
-        return claimed
+            return state.claim(self.token, self.index)
+
+    def _lock(self, path: Path) -> bool:
+        with suppress(BlockingIOError):
+            self._locks.append(self.held.enter_context(locked(path, wait=SECONDS_FOR_LOCKS)))
+            return True
+        return False
 
     def _prepare(self) -> None:
         if self.index:
             return
-        self.run.reserve.write_bytes(os.urandom(RESERVE_BYTES))  # Zeros would be compressed away.
-        with self.run.changing_state() as state:
+        run = self.run
+        run.write(Progress(stage="starting", step=run.newest_checkpoint(), preview=run.read_or_new(Progress).preview))
+        run.write(run.read_or_new(Report).model_copy(update={"error": None}))
+        run.reserve.write_bytes(os.urandom(RESERVE_BYTES))  # Zeros would be compressed away.
+        with run.changing_state() as state:
             if (attempt := state.current(self.token)) and len(attempt.shares) > 1:
                 self._listener = self.held.enter_context(bound_socket(self.settings, os.environ.get(ADDRESS)))
                 attempt.rendezvous = self._listener.getsockname()[:2]
@@ -177,7 +188,7 @@ class Supervisor:
 
     def _ending(self, status: int, *, asked_to_stop: bool) -> Ending:
         run, report = self.run, self.run.read(Report)
-        if status == 0 and (report.verified or self.index):
+        if status == 0 and (report.verified or self.index or run.is_task):
             return Ending(kind="done")
         if status == Stopped.EXIT_STATUS or (asked_to_stop and status == -signal.SIGTERM):
             return STOPPED

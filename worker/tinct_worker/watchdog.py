@@ -3,8 +3,9 @@
 from tinct_core.runs import Progress, Run
 from tinct_core.settings import Settings
 
-OTHER_STAGES = 6
-"""Loading and verifying a large model show no progress for minutes, so they get this many times as long."""
+PATIENCE = {"training": 1, "downloading": 36, "pushing to the Hub": 36}
+USUAL_PATIENCE = 6
+"""In multiples of the limit. Loading or verifying a large model shows no progress for minutes, and a push for hours."""
 
 
 class Watchdog:
@@ -23,6 +24,6 @@ class Watchdog:
         if self._silence < self._limit:
             return None
         stage = run.read(Progress).stage
-        if stage == "downloading" or (stage != "training" and self._silence < OTHER_STAGES * self._limit):
-            return None  # A download has time limits of its own.
+        if self._silence < PATIENCE.get(stage, USUAL_PATIENCE) * self._limit:
+            return None
         return f"The engine made no progress for {self._silence:.0f} s while {stage}: a rank or a device hangs."

@@ -56,6 +56,7 @@ class Worker:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self._stopping.set())
         adopt_orphans()
+        self._queue.jobs.mend_line()  # Before anything is placed, or jobs found first would jump the line.
         threading.Thread(target=self._do_chores, daemon=True).start()
         log.info("%s is ready, with %d %s device(s).", self._name, self._count, "GPU" if self._gpus else "CPU")
         while not self._stopping.is_set():
@@ -93,13 +94,13 @@ class Worker:
         settings = self._queue.settings
         while True:
             try:
-                self._queue.jobs.mend_line()
-                self._queue.wake_workers()
                 remove_leftovers(settings)
                 prune_cache(settings, settings.cache_bytes)
             except OSError as error:
                 log.warning("The home could not be tidied: %s", error)
             time.sleep(SECONDS_BETWEEN_CHORES)
+            with suppress(OSError):
+                self._queue.jobs.mend_line()
 
     def stop(self) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)

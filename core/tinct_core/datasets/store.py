@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from tinct_core.data.archive import UNSTORABLE
 from tinct_core.data.captions import with_trigger
 from tinct_core.data.pictures import BadPicture, decode_small
+from tinct_core.data.records import Skipped
 from tinct_core.datasets import membership
 from tinct_core.datasets.contents import Contents, Entry, clean_caption, list_files
 from tinct_core.datasets.gallery import Pages, View
@@ -83,6 +84,10 @@ class Datasets:
     def entries(self, id: str) -> list[Entry]:
         with self._opened(id) as contents:
             return list(contents.entries.values())
+
+    def skipped(self, id: str) -> list[Skipped]:
+        with self._opened(id) as contents:
+            return contents.skipped
 
     def read(self, id: str) -> DatasetContents:
         with self._opened(id) as contents:

@@ -12,9 +12,15 @@ from tinct_core.settings import Settings
 from tinct_core.topology import Topology
 
 
-def main(run: str, topology: str) -> None:
+def main(folder: str, topology: str) -> None:
+    run, settings = Run(Path(folder)), Settings.from_environment()
     try:
-        execute(Run(Path(run)), Settings.from_environment(), TypeAdapter(Topology).validate_json(topology))
+        if run.is_task:
+            from tinct_core.engine.errands import perform  # A job need not load the captioners.
+
+            perform(run, settings)
+        else:
+            execute(run, settings, TypeAdapter(Topology).validate_json(topology))
     except (Failure, Refusal, Stopped) as error:
         sys.exit(getattr(error, "EXIT_STATUS", 1))  # The cause is in the log and the report.
 

@@ -3,50 +3,24 @@
 One is complete on disk before any older one goes. Tensors pass through memory a few at a time in both directions.
 """
 
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from tinct_core.checkpoint_index import INDEX, Counters, Index, is_whole
 from tinct_core.engine.optimizers import AVERAGE
 from tinct_core.engine.parallel.peers import Peers
 from tinct_core.errors import Failure
 from tinct_core.fence import leave_if_superseded
 from tinct_core.files import atomic_folder, remove_folder, sync
-from tinct_core.runs import Run
-from tinct_core.stored import Stored
+from tinct_core.runs import Report, Run
 
-log = logging.getLogger(__name__)
-
-INDEX = "index.json"
 FILE_BYTES = 64 * 2**20
-
-
-class Counters(BaseModel):
-    """The state of training that is not a tensor."""
-
-    loss_scale: float = 2.0**16
-    steps_at_scale: int = 0
-    parts_with_gradient: list[str] = []
-    optimizer_groups: dict[str, dict[str, int | float]] = {}
-
-
-class Index(Stored):
-    counters: Counters
-    weights: list[str]
-    optimizer: list[str]
-    interim: bool = False
-    """Not asked for by its step. It does not count among those that are kept."""
-
-    @property
-    def files(self) -> list[str]:
-        return [*self.weights, *self.optimizer]
 
 
 @dataclass(frozen=True)
@@ -67,7 +41,7 @@ class Checkpoint:
 
     @property
     def index(self) -> Index:
-        return Index.model_validate_json((self.path / INDEX).read_bytes())
+        return Index.of(self.path)
 
     @property
     def counters(self) -> Counters:
@@ -100,19 +74,9 @@ class Checkpoint:
         except (OSError, ValueError):
             return False
 
-    def is_whole(self) -> bool:
-        try:
-            for name in self.index.files:
-                with safe_open(self.path / name, "pt"):
-                    pass
-        except (OSError, SafetensorError, ValueError) as error:
-            log.warning("Passing over the damaged checkpoint %s: %s", self.path.name, error)
-            return False
-        return True
-
 
 def latest_checkpoint(run: Run) -> Checkpoint | None:
-    return next(filter(Checkpoint.is_whole, map(Checkpoint, reversed(run.checkpoint_folders().values()))), None)
+    return next(map(Checkpoint, filter(is_whole, reversed(run.checkpoint_folders().values()))), None)
 
 
 def shared_checkpoint(run: Run, peers: Peers) -> Checkpoint | None:
@@ -155,7 +119,7 @@ def _prune(run: Run, newest: int) -> None:
     # One with a later step is a damaged one that was passed over. It must not push the newest out.
     earlier = {step: Checkpoint(folder) for step, folder in run.checkpoint_folders().items() if step <= newest}
     asked_for = [step for step, checkpoint in earlier.items() if not checkpoint.is_interim()]
-    for step in earlier.keys() - {newest, *asked_for[-run.job.train.keep_checkpoints :]}:
+    for step in earlier.keys() - {newest, run.read(Report).recommended, *asked_for[-run.job.train.keep_checkpoints :]}:
         remove_folder(earlier[step].path, run.scratch)
 
 

@@ -24,4 +24,4 @@ class CheckpointClock:
         started = time.monotonic()
         yield
         self._saved = self._asked = time.monotonic()
-        self._to_save = self._saved - started
+        self._to_save, self._longest_step = self._saved - started, 0.0

@@ -5,6 +5,7 @@ import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
+import psutil
 import torch
 
 from tinct_core.errors import Refusal
@@ -29,6 +30,14 @@ class Device:
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.place.type, self.dtype, enabled=self.precision != "fp32")
+
+    def memory_in_use(self) -> int:
+        """On a GPU, the most that tensors took since this was last asked. On a CPU, the process's own."""
+        if self.place.type != "cuda":
+            return int(psutil.Process().memory_info().rss)
+        peak = torch.cuda.max_memory_allocated(self.place)
+        torch.cuda.reset_peak_memory_stats(self.place)
+        return peak
 
     def synchronize(self) -> None:
         if self.place.type == "cuda":

@@ -44,6 +44,7 @@ def _check_disk(context: Context, trained: int) -> None:
     to_come = math.ceil(run.steps / every) - done // every if done < run.steps else 0
     # A new one is complete before the oldest goes. One that is made by the clock is not foreseen.
     most = max(0, min(options.keep_checkpoints + 1 - len(run.checkpoint_folders()), to_come))
+    most += bool(to_come > most and run.job.samples.prompts and run.job.samples.scorer != "none")  # The recommended.
     exported = trained
     if trains_base(run.job):
         copies = 2 if run.job.output.single_file and not model.base.entry.flow else 1
@@ -72,7 +73,7 @@ def check_agreement(context: Context) -> None:
         facts = {
             name: repr(value)
             for name, value in options
-            if not name.endswith((*PLACES, *(f"model.{key}" for key in MODEL_PLACES)))
+            if not name.endswith((*PLACES, ".scorer", *(f"model.{key}" for key in MODEL_PLACES)))
         } | facts
         facts["model"] = f"files {model.fingerprint()[:12]}"
         for name, contents in run.manifest.contents().items():

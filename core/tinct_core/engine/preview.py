@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from tinct_core.engine.cache import TextCache
@@ -12,7 +13,9 @@ from tinct_core.engine.context import Context
 from tinct_core.engine.hardware import release_memory
 from tinct_core.engine.outcome import StartAgain
 from tinct_core.engine.sampling import decode, denoise
+from tinct_core.engine.scoring import Scorer
 from tinct_core.engine.trainee import Trainee
+from tinct_core.runs import Report
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +26,21 @@ class Previews:
     trainee: Trainee
     text: TextCache
 
+    def __post_init__(self) -> None:
+        self._scorer = Scorer(self.context)
+
     def are_due(self, step: int) -> bool:
         run = self.context.run
         return bool(run.job.samples.prompts) and (step % run.job.samples.every == 0 or step == run.steps)
 
-    def draw(self, step: int) -> None:
+    def draw(self, step: int) -> bool:
+        """Returns, on every rank, whether this step is now the recommended one."""
         context = self.context
         try:
             if not context.retreat.previews:
                 context.reporter.preview_failed(step)
             elif context.peers.is_first or context.run.job.hardware.shards_weights:
-                self._save(step, self._denoise_all(step))
+                self._scorer.score(step, self.save(step))
         except StartAgain:
             raise
         except Exception:
@@ -41,6 +48,7 @@ class Previews:
             context.reporter.preview_failed(step)
         release_memory()
         context.peers.barrier()
+        return context.peers.share(context.peers.is_first and context.run.read(Report).recommended == step)
 
     @torch.no_grad()
     def _denoise_all(self, step: int) -> list[Tensor]:
@@ -58,12 +66,16 @@ class Previews:
         job, family, device = self.context.run.job, self.trainee.family, self.context.device
         with device.autocast():
             text = self.trainee.conditioning([prompt, ""], self.text.get([prompt, ""]))
-        run, samples = self.context.run, job.samples
-        with family.part(run.manifest.base.entry.denoiser).register_forward_hook(lambda *_: run.show_life()):
+        denoiser, samples = family.part(self.context.model.base.entry.denoiser), job.samples
+        with denoiser.register_forward_hook(lambda *_: self.context.reporter.show_life()):
             return denoise(
                 family, text, device, job.side, steps=samples.steps, guidance=samples.guidance, seed=job.seed + index
             )
 
-    def _save(self, step: int, drawn: list[Tensor]) -> None:
+    def save(self, step: int) -> list[Image.Image]:
+        """Only the first rank has pictures."""
+        drawn, pictures = self._denoise_all(step), []
         for index, latents in enumerate(drawn if self.context.peers.is_first else ()):
-            self.context.reporter.preview(step, index, decode(self.trainee.family, latents))
+            pictures.append(decode(self.trainee.family, latents))
+            self.context.reporter.preview(step, index, pictures[-1])
+        return pictures

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from tinct_core.engine.trackers import Trackers
 from tinct_core.fence import leave_if_superseded
 from tinct_core.files import atomic_file, write_text
+from tinct_core.likeness import Likeness, recommend
 from tinct_core.runs import Progress, Report, Run
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class Metrics(NamedTuple):
     lr: float
     seconds: float
     grad_norm: float
+    memory: int
     validation_loss: float | None = None
 
     def row(self) -> dict[str, float]:
@@ -58,9 +60,23 @@ class Reporter:
 
     def preview(self, step: int, index: int, picture: Image.Image) -> None:
         leave_if_superseded(self._run.path)
-        with atomic_file(self._run.samples / f"step-{step:06d}-{index:02d}.png") as file:
+        path = self._run.samples / f"step-{step:06d}-{index:02d}.png"
+        with atomic_file(path) as file:
             picture.save(file, "PNG")
+        if index == 0:
+            self._progress.preview = path.relative_to(self._run.path).as_posix()
+            self._write(self._progress)
         self._trackers.picture(step, f"preview {index}", picture)
+
+    def scored(self, likeness: Likeness) -> None:
+        earlier = [each for each in self._run.read(Report).likeness if each.step < likeness.step]
+        self._report_likeness([*earlier, likeness])
+
+    def _report_likeness(self, scores: list[Likeness]) -> None:
+        self.report(likeness=scores, recommended=recommend(scores), likeness_error=None)
+
+    def show_life(self) -> None:
+        self._run.show_life()
 
     def preview_failed(self, step: int) -> None:
         self.report(failed_previews=sorted({*self._run.read(Report).failed_previews, step}))
@@ -71,15 +87,22 @@ class Reporter:
             self.report(error=cause)
 
     def stage(self, name: str) -> None:
-        self._progress = Progress(stage=name, step=self._run.read(Progress).step)
+        before = self._run.read(Progress)
+        self._progress = Progress(stage=name, step=before.step, preview=before.preview)
         self._write(self._progress)
+
+    def advance(self, share_done: float, seconds_left: float | None = None) -> None:
+        self._progress.share_done, self._progress.seconds_left = round(share_done, 4), seconds_left
+        if time.monotonic() - self._written > SECONDS_BETWEEN_PROGRESS_FILES:
+            self._write(self._progress)
+            self._written = time.monotonic()
 
     def each(self, stage: str, items: Collection[Item]) -> Iterator[Item]:
         self.stage(stage)
         with _Meter(stage, 0, len(items), self._silent) as meter:
             for item in items:
                 yield item
-                self._publish(meter.advance())
+                self.advance(*meter.advance())
 
     @contextmanager
     def training(self, done: int) -> Iterator[None]:
@@ -89,7 +112,8 @@ class Reporter:
             leave_if_superseded(self._run.path)
             write_text(self._run.metrics_file, "".join(json.dumps(row) + "\n" for row in kept))
         self.report(failed_previews=[step for step in self._run.read(Report).failed_previews if step < done])
-        self._progress = Progress(stage="training", step=done)
+        self._report_likeness([each for each in self._run.read(Report).likeness if each.step <= done])
+        self._progress = Progress(stage="training", step=done, preview=self._run.read(Progress).preview)
         self._write(self._progress)
         tracking = nullcontext() if self._silent else self._trackers.following(self._run, done)
         with tracking, _Meter("training", done, self._run.steps, self._silent) as self._meter:
@@ -108,15 +132,9 @@ class Reporter:
             file.write(json.dumps(metrics.row()) + "\n")
         self._trackers.numbers(metrics.step, {name: each for name, each in metrics.row().items() if name != "step"})
         self._progress.step = metrics.step
-        self._publish(self._meter.advance(f"loss {metrics.loss:.4f}"))
+        self.advance(*self._meter.advance(f"loss {metrics.loss:.4f}"))
         if metrics.validation_loss is not None:
             log.info("Validation loss at step %d: %.5f", metrics.step, metrics.validation_loss)
-
-    def _publish(self, seconds_left: float) -> None:
-        self._progress.seconds_left = round(seconds_left, 1)
-        if time.monotonic() - self._written > SECONDS_BETWEEN_PROGRESS_FILES:
-            self._write(self._progress)
-            self._written = time.monotonic()
 
 
 class _Meter:
@@ -135,8 +153,8 @@ class _Meter:
     def __exit__(self, *exception: object) -> None:
         self._bar.close()
 
-    def advance(self, note: str = "") -> float:
-        """Returns the seconds left, at the pace so far, which includes previews and checkpoints."""
+    def advance(self, note: str = "") -> tuple[float, float]:
+        """Returns the share done, and the seconds left at the pace so far, which includes previews and checkpoints."""
         now = time.monotonic()
         self._done += 1
         left = (now - self._started) / (self._done - self._first) * (self._total - self._done)
@@ -146,4 +164,4 @@ class _Meter:
             self._logged = now
             details = filter(None, [f"{self._done}/{self._total}", note, f"{tqdm.format_interval(left)} left"])
             log.info("%s: %s", self._stage, ", ".join(details), extra={"console": self._bar.disable})
-        return left
+        return self._done / self._total, round(left, 1)

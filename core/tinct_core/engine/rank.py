@@ -2,6 +2,7 @@
 
 import logging
 
+from tinct_core import hub
 from tinct_core.engine.batches import Batches
 from tinct_core.engine.cache import LatentCache, TextCache
 from tinct_core.engine.checkpoint import shared_checkpoint
@@ -17,7 +18,7 @@ from tinct_core.engine.preview import Previews
 from tinct_core.engine.prior import class_pictures
 from tinct_core.engine.progress import Reporter
 from tinct_core.engine.train import train
-from tinct_core.engine.trainee import build_trainee, live_encoders
+from tinct_core.engine.trainee import build_trainee, frozen_encoders
 from tinct_core.engine.update import Updater
 from tinct_core.runs import Run
 from tinct_core.settings import Settings
@@ -31,17 +32,19 @@ def train_rank(run: Run, settings: Settings, peers: Peers, retreat: Retreat) -> 
     reporter = Reporter(run, silent=not peers.is_first)
     log.info("Training %s on %d x %s in %s.", base.entry.title, peers.size, device.name, device.precision)
 
-    reporter.stage("downloading")
-    if base.source.revision:
-        log.info("Fetching %s from the Hub or its cache.", base.source.location)
-    model = ModelFiles.fetch(base, job.model)
+    if fetched := [source.location for source in base.sources.values() if source.revision]:
+        reporter.stage("downloading")
+        log.info("Fetching %s from the Hub or its cache.", " and ".join(fetched))
+    with hub.reporting_to(reporter.advance):
+        model = ModelFiles.fetch(base, job.model)
+    peers.barrier()
+    reporter.stage("preparing")
     context = Context(run, settings.folder("cache"), model, device, peers, reporter, retreat)
     check_base(context)
     check_agreement(context)
     check_method(context)
 
-    live, latents = live_encoders(run), LatentCache(context)
-    text = TextCache(context, [name for name in base.entry.text_encoders if name not in live])
+    latents, text = LatentCache(context), TextCache(context, frozen_encoders(run))
     examples, held_out = Examples(job, run.manifest.pictures, class_pictures(context)), run.manifest.held_out
     latents.fill([*examples.views(run.steps), *((picture, picture.crop()) for picture in held_out)])
     text.fill([*examples.captions(run.steps), *(picture.caption for picture in held_out), *job.samples.prompts, ""])

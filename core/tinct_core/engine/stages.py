@@ -2,14 +2,16 @@
 
 import logging
 import shutil
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tinct_core.caches import using_cache
-from tinct_core.engine.checkpoint import latest_checkpoint
-from tinct_core.engine.export import export
-from tinct_core.engine.hardware import choose_device, release_memory
+from tinct_core.engine.checkpoint import Checkpoint, latest_checkpoint
+from tinct_core.engine.export import export, export_kept
+from tinct_core.engine.hardware import Device, choose_device, release_memory
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.logs import logging_to
+from tinct_core.engine.methods import trains_base
 from tinct_core.engine.outcome import Retreat, explain
 from tinct_core.engine.parallel.launcher import launch
 from tinct_core.engine.parallel.peers import Peers
@@ -17,7 +19,7 @@ from tinct_core.engine.progress import Reporter
 from tinct_core.engine.rank import train_rank
 from tinct_core.errors import Failure, Refusal, Stopped
 from tinct_core.publishing import check_repository, push
-from tinct_core.runs import Run
+from tinct_core.runs import Report, Run
 from tinct_core.settings import Settings
 from tinct_core.topology import Topology
 
@@ -31,21 +33,28 @@ def execute(run: Run, settings: Settings, topology: Topology | None = None, *, c
         launch(run.path, settings, topology, console=False)
         return
 
-    with logging_to(run.log_file, console=console), ExitStack() as stack:
+    with reporting(run, settings, console=console) as reporter:
+        if not (topology.shared_folder and topology.machine):
+            reporter.begin()
+            shutil.rmtree(run.scratch, ignore_errors=True)
+        if run.job.output.push_to and topology.machine == 0:
+            check_repository(run.job.output)
+        if run.job.hardware.chosen_strategy == "single":
+            train_rank(run, settings, Peers(), Retreat())
+        else:
+            launch(run.path, settings, topology, console=console)
+        if topology.machine == 0:
+            _export(run, reporter)
+
+
+@contextmanager
+def reporting(run: Run, settings: Settings, *, console: bool) -> Iterator[Reporter]:
+    """Whatever goes wrong within the block is logged, reported and raised in plain words."""
+    with logging_to(run.log_file, console=console):
         reporter = Reporter(run)
         try:
-            stack.enter_context(using_cache(settings))
-            if not (topology.shared_folder and topology.machine):
-                reporter.begin()
-                shutil.rmtree(run.scratch, ignore_errors=True)
-            if run.job.output.push_to and topology.machine == 0:
-                check_repository(run.job.output)
-            if run.job.hardware.chosen_strategy == "single":
-                train_rank(run, settings, Peers(), Retreat())
-            else:
-                launch(run.path, settings, topology, console=console)
-            if topology.machine == 0:
-                _export(run, reporter)
+            with using_cache(settings):
+                yield reporter
         except Stopped as stop:
             log.info("%s", stop)
             raise
@@ -64,9 +73,22 @@ def _export(run: Run, reporter: Reporter) -> None:
     if checkpoint is None or checkpoint.step != run.steps:
         raise Failure("The last checkpoint is missing or damaged. Train the run again to make it anew.")
     model = ModelFiles.fetch(run.manifest.base, run.job.model)
-    export(run, model, checkpoint, choose_device(run.job.hardware), reporter)
+    device = choose_device(run.job.hardware)
+    export(run, model, checkpoint, device, reporter)
+    _export_recommended(run, model, device, reporter)
     if run.job.output.push_to:
         reporter.stage("pushing to the Hub")
         reporter.report(pushed_to=(address := push(run)))
         log.info("Pushed to %s", address)
     reporter.stage("done")
+
+
+def _export_recommended(run: Run, model: ModelFiles, device: Device, reporter: Reporter) -> None:
+    """Of an adapter, which is small. The run has succeeded whatever becomes of this."""
+    step = run.read(Report).recommended
+    if step and step != run.steps and not trains_base(run.job) and (folder := run.checkpoint_folders().get(step)):
+        reporter.stage("exporting the recommended checkpoint")
+        try:
+            export_kept(run, Checkpoint(folder), model, device)
+        except Exception as error:
+            log.warning("The recommended checkpoint, of step %d, was not exported: %s", step, error)

@@ -22,10 +22,16 @@ def train(context: Context, updater: Updater, previews: Previews, done: int) -> 
 
     held_out = held_out_examples(run.manifest.held_out)
 
-    def preview(step: int) -> None:
-        if previews.are_due(step):
-            with updater.as_exported():
-                previews.draw(step)
+    def preview(step: int) -> bool:
+        """Whether it makes this step the recommended one."""
+        if not previews.are_due(step):
+            return False
+        with updater.as_exported():
+            return previews.draw(step)
+
+    def save(step: int, *, interim: bool) -> None:
+        with clock.saving():
+            save_checkpoint(run, peers, updater.state(step), interim=interim)
 
     def validation_loss(step: int) -> float | None:
         if not run.job.validation or (step % run.job.validation.every and step not in (1, run.steps)):
@@ -39,12 +45,13 @@ def train(context: Context, updater: Updater, previews: Previews, done: int) -> 
         for step in range(done + 1, run.steps + 1):
             reporter.record(updater.update(step)._replace(validation_loss=validation_loss(step)))
             stopping, overdue = peers.sum([stop.is_set(), clock.is_due()])
-            asked_for = bool(stopping) or step % run.job.train.checkpoint_every == 0 or step == run.steps
-            if asked_for or overdue:
-                with clock.saving():
-                    save_checkpoint(run, peers, updater.state(step), interim=not asked_for)
+            asked_for = step % run.job.train.checkpoint_every == 0 or step == run.steps
+            is_saved = asked_for or overdue or stopping
+            if is_saved:
+                save(step, interim=not asked_for)
             if stopping:
                 raise Stopped(f"Stopped after step {step}, with a checkpoint.")
-            preview(step)
+            if preview(step) and not is_saved:
+                save(step, interim=True)
     if stop.is_set():
         raise Stopped("Stopped after the last step, before the export.")

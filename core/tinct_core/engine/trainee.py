@@ -127,6 +127,10 @@ def live_encoders(run: Run) -> tuple[str, ...]:
     return run.manifest.base.entry.trainable_encoders if run.job.method.text_encoder else ()
 
 
+def frozen_encoders(run: Run) -> list[str]:
+    return [name for name in run.manifest.base.entry.text_encoders if name not in live_encoders(run)]
+
+
 def mapped_trainee(run: Run, model: ModelFiles, device: Device) -> Trainee:
     """Its weights are still in their files' formats and mapped from them, so ranks share them until `place`."""
     dtypes = {part: model.stored_dtype(part) for part in (model.base.entry.denoiser, *live_encoders(run))}

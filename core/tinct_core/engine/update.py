@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 import torch
 
+from tinct_core.checkpoint_index import Counters
 from tinct_core.engine.batches import Batches, micro_batches
-from tinct_core.engine.checkpoint import Checkpoint, Counters, TrainingState
+from tinct_core.engine.checkpoint import Checkpoint, TrainingState
 from tinct_core.engine.context import Context
 from tinct_core.engine.examples import Example
 from tinct_core.engine.hardware import MemoryPlan, release_memory
@@ -65,8 +66,10 @@ class Updater:
 
         if self._scaled:
             self._grow_scale()
-        self._context.device.synchronize()
-        return Metrics(step, loss, run.job.train.learning_rate * factor, time.perf_counter() - started, norm)
+        device = self._context.device
+        device.synchronize()
+        seconds = time.perf_counter() - started
+        return Metrics(step, loss, run.job.train.learning_rate * factor, seconds, norm, device.memory_in_use())
 
     def state(self, step: int) -> TrainingState:
         # A rank that holds a shard sees only that shard's gradients.

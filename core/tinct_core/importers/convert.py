@@ -24,6 +24,7 @@ SIGNS = {
     "command": r"^(?![ \t]*(#|\w+[ \t]+=)).*\.py[\"']?([ \t]+[-\\^`$%\"]|[ \t]*$(?<![\"']))",
     "config": r"^[ \t]*[\w\"'-]+[ \t]*=",
 }
+OWN = r"^[ \t]*(\[\[ *data *\]\]|data *= *\[)"
 # Of several texts, the one of the earliest kind leads, and may name the others.
 LEADS = ("command", "gui", "config", "dataset")
 RULES = {"sd-scripts": kohya_rules.RULES, "diffusers": diffusers_scripts.RULES}
@@ -48,6 +49,20 @@ def import_job(texts: Mapping[str, str], folders: tuple[Path, ...] = ()) -> Impo
     )
     outcomes = [Outcome(name, each.fate, note) for name, each, note in zip(names, ledger, notes, strict=True)]
     return Imported(job, script, outcomes, to_do, list(dict.fromkeys(differences)))
+
+
+def job_from_texts(texts: Mapping[str, str]) -> tuple[Job, list[str]]:
+    """As `import_job`, with what must be read before training. One text may also be a job file of Tinct's own."""
+    if len(texts) == 1:
+        [(name, text)] = texts.items()
+        if re.search(OWN, text, re.MULTILINE):
+            return job_from_toml(name, text), []
+    imported = import_job(texts)
+    return imported.job, imported.warnings()
+
+
+def job_from_toml(name: str, text: str) -> Job:
+    return parse_job(parse(name, Sources({name: text}, ()).unread[name], "TOML"))
 
 
 def _kind(name: str, text: str) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 from tinct_core.data.kohya import concept_of
 from tinct_core.data.listing import list_folder
 from tinct_core.errors import Refusal
-from tinct_core.files import read_text
+from tinct_core.files import as_text
 from tinct_core.jobfile import MAX_FILE_BYTES
 
 MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
@@ -23,11 +23,11 @@ def read_file(path: Path, name: str) -> str:
             raise Refusal.of(name, "is not a file")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise Refusal.of(name, TOO_LARGE)
-        return read_text(path)
+        return as_text(name, path.read_bytes())
     except OSError as error:
         raise Refusal.of(name, f"cannot be read: {error.strerror}") from None
-    except (ValueError, LookupError):
-        raise Refusal.of(name, "is not text; save it as UTF-8") from None
+    except ValueError:
+        raise Refusal.of(name, "is not a file's name") from None
 
 
 def parse(name: str, text: str, language: str) -> Any:

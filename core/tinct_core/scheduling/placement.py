@@ -6,6 +6,7 @@ from typing import get_args
 
 from tinct_core.scheduling.machines import Kind, Machine
 from tinct_core.scheduling.state import Needs, Share
+from tinct_core.wording import counted
 
 
 @dataclass
@@ -35,7 +36,7 @@ def place(line: Mapping[str, Needs], machines: Sequence[Machine], taken: Collect
         if all(len(devices) == needs.devices for devices in closest.values()):
             placement.starts[id] = [Share(machine=name, devices=devices) for name, devices in closest.items()]
         else:
-            placement.waits[id] = _size(needs, "free ") + (f", behind {_count(ahead, 'job')}" if ahead else "")
+            placement.waits[id] = _size(needs, "free ") + (f", behind {counted(ahead, 'job')}" if ahead else "")
             ahead += 1
     return placement
 
@@ -65,16 +66,12 @@ def _missing(needs: Needs, owned: Mapping[str, list[str]]) -> str:
         return "a worker; none is running"
     large_enough = sum(len(devices) >= needs.devices for devices in owned.values())
     if not large_enough:
-        return f"a worker with {_count(needs.devices, 'device')}; the largest has {max(map(len, owned.values()))}"
+        return f"a worker with {counted(needs.devices, 'device')}; the largest has {max(map(len, owned.values()))}"
     if large_enough < needs.machines:
-        return f"{_size(needs)}; only {_count(large_enough, 'such worker')} can be had"
+        return f"{_size(needs)}; only {counted(large_enough, 'such worker')} can be had"
     return f"{_size(needs)}, {'with bf16' if needs.bf16 else 'all of one kind'}; the present workers do not have that"
 
 
 def _size(needs: Needs, adjective: str = "") -> str:
-    devices = _count(needs.devices, f"{adjective}device")
+    devices = counted(needs.devices, f"{adjective}device")
     return devices if needs.machines == 1 else f"{devices} on each of {needs.machines} machines"
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"

@@ -1,5 +1,6 @@
 """Routes for downloading a job's files."""
 
+from pathlib import Path
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request
@@ -7,11 +8,13 @@ from fastapi.responses import FileResponse, Response, StreamingResponse
 from zipstream import ZipStream
 
 from tinct_core.errors import NotFound
-from tinct_core.exports import export_checkpoint
+from tinct_core.exports import KeptCheckpoint, export_checkpoint, kept_checkpoints
+from tinct_core.jobs import SubmittedRun
+from tinct_core.previews import thumbnail
 from tinct_core.runs import Artifact
 from tinct_core.scheduling.state import ACTIVE
 from tinct_core.tail import chunks
-from tinct_web.api.shared import TheQueue, TheRun
+from tinct_web.api.shared import Count, TheQueue, TheRun
 
 router = APIRouter(prefix="/jobs", tags=["artifacts"])
 
@@ -42,6 +45,19 @@ def _attachment(name: str) -> dict[str, str]:
     return {"Content-Disposition": f"attachment; filename*=utf-8''{quote(name, safe='')}"}
 
 
+@router.get("/{id}/thumbnails/samples/{name}", response_class=Response)
+def download_thumbnail(name: str, run: TheRun) -> Response:
+    """A preview as a small JPEG."""
+    if not (file := run.artifact_file(f"samples/{name}")):
+        raise NotFound(f"job {run.id} has no such preview")
+    return Response(thumbnail(file), media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})
+
+
+@router.get("/{id}/checkpoints")
+def list_checkpoints(run: TheRun) -> list[KeptCheckpoint]:
+    return kept_checkpoints(run)
+
+
 @router.post("/{id}/checkpoints/{step}/export")
 def export_step(step: int, run: TheRun, queue: TheQueue) -> list[Artifact]:
     """Turns a kept checkpoint into a verified model, and answers with its files. That can take minutes."""
@@ -51,9 +67,20 @@ def export_step(step: int, run: TheRun, queue: TheQueue) -> list[Artifact]:
 @router.get("/{id}/output.zip", response_class=Response)
 def download_output(run: TheRun) -> StreamingResponse:
     """All of `output/` in one file, which suits a full fine-tune's many."""
-    if not run.output.is_dir():
-        raise NotFound(f"job {run.id} has no output yet")
-    name = run.state.name
-    stream = ZipStream.from_path(run.output, arcname=name)
+    return _zipped(run, run.output)
+
+
+@router.get("/{id}/checkpoints/{step}/export.zip", response_class=Response)
+def download_export(step: Count, run: TheRun) -> StreamingResponse:
+    """The same for a checkpoint that has been exported."""
+    return _zipped(run, run.exports / f"step-{step:06d}")
+
+
+def _zipped(run: SubmittedRun, folder: Path) -> StreamingResponse:
+    if not (files := run.artifacts((folder.relative_to(run.path).as_posix(),))):
+        raise NotFound(f"job {run.id} has no {folder.relative_to(run.path)} yet")
+    name, stream = run.state.name, ZipStream(sized=True)
+    for file in (run.path / each.path for each in files):
+        stream.add_path(file, f"{name}/{file.relative_to(folder)}")
     headers = {"Content-Length": str(len(stream)), **_attachment(f"{name}.zip")}
     return StreamingResponse(iter(stream), media_type="application/zip", headers=headers)

@@ -82,5 +82,5 @@ def delete_job(id: str, queue: TheQueue) -> None:
 
 @router.delete("/{id}/checkpoints")
 def delete_checkpoints(run: TheRun, all: bool = False) -> Freed:
-    """Keeps the newest, unless `all` is set. Without that one the job cannot be extended."""
+    """Keeps the newest and the recommended one, unless `all` is set. Then the job cannot be extended."""
     return Freed(bytes=clear_checkpoints(run, everything=all))

@@ -10,8 +10,7 @@ from pydantic import BaseModel
 
 from tinct_core.errors import Conflict, Failure, NotFound, Problem, Refusal
 from tinct_core.files import is_disk_full
-from tinct_core.job import Job
-from tinct_core.options import explain
+from tinct_core.options import explain, sections_in
 
 
 class FieldProblem(BaseModel):
@@ -47,15 +46,12 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
-        takes_job = request.method == "POST" and request.url.path.endswith(("/jobs", "/jobs/check"))
-        of_job, others = [], []
-        for each in error.errors():
-            source, *location = each["loc"]
-            if takes_job and source == "body":
-                of_job.append({**each, "loc": location})
-            else:
-                others.append(Problem(".".join(map(str, location)) or source, each["msg"]))
-        return _refused([*explain(of_job, Job), *others])
+        in_body = [{**each, "loc": each["loc"][1:]} for each in error.errors() if each["loc"][0] == "body"]
+        body = request.scope["route"].body_field
+        table = next(sections_in(body.field_info.annotation), None) if body else None
+        others = (each for each in error.errors() if not (table and each["loc"][0] == "body"))
+        problems = [Problem(".".join(map(str, each["loc"][1:])) or each["loc"][0], each["msg"]) for each in others]
+        return _refused([*(explain(in_body, table) if table else ()), *problems])
 
     @app.exception_handler(NotFound)
     def not_found(request: Request, error: NotFound) -> JSONResponse:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
+from tinct_core.curves import POINTS, Curves, curves
 from tinct_core.job import Job
 from tinct_core.plan import Check
 from tinct_core.scheduling.state import Status
@@ -60,3 +61,9 @@ def logs(
 def metrics(run: TheRun, after: Count = 0) -> list[dict[str, Any]]:
     """One row for each update after step `after`."""
     return [row for row in run.metrics() if row["step"] > after]
+
+
+@router.get("/{id}/curves")
+def read_curves(run: TheRun, points: Annotated[int, Query(ge=1, le=5000)] = POINTS) -> Curves:
+    """The metrics, each averaged down to at most `points`."""
+    return curves(run, points)

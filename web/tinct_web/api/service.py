@@ -41,5 +41,5 @@ def clear_cache(queue: TheQueue) -> Freed:
 
 @router.delete("/storage/checkpoints")
 def clear_checkpoints(queue: TheQueue) -> Freed:
-    """All but the newest of each job that neither waits nor runs."""
+    """All but the newest and the recommended one of each job that neither waits nor runs."""
     return Freed(bytes=clear_old_checkpoints(queue.jobs))

@@ -32,4 +32,9 @@ def _run(id: str, queue: TheQueue) -> SubmittedRun:
     return queue.jobs.get(id)
 
 
+def _training(id: str, queue: TheQueue) -> SubmittedRun:
+    return queue.jobs.training(id)
+
+
 TheRun = Annotated[SubmittedRun, Depends(_run)]
+TheTraining = Annotated[SubmittedRun, Depends(_training)]

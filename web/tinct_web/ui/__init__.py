@@ -1,1 +1,1 @@
-"""The Gradio page. It calls the same functions as the REST routes."""
+"""The Gradio pages. They call the same functions as the REST routes."""

@@ -1,66 +1,62 @@
-"""A job as HTML. Everything that a user wrote passes through `escape`."""
+"""The templates. They escape every value, so whatever a user wrote stays text."""
 
-from datetime import timedelta
-from html import escape
-from urllib.parse import quote
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import quote, urlencode
 
-from tinct_core.jobs import SubmittedRun
-from tinct_core.runs import Artifact
-from tinct_core.views import JobView
+import jinja2
+from starlette.datastructures import QueryParams
+
+from tinct_core.files import size_in_words
+from tinct_core.wording import counted
 from tinct_web.api.shared import PREFIX
 
-PREVIEWS_SHOWN = 48
-VERIFIED = "<p>✓ Verified: the file predicts what the trained weights do.</p>"
+
+def api(*parts: object) -> str:
+    return "/".join([PREFIX, *(quote(str(part)) for part in parts)])
 
 
-def error(text: str) -> str:
-    return f'<p class="tinct-error" role="alert">{escape(text)}</p>'
+def changed(query: QueryParams, **changes: object) -> str:
+    """The query with these values, and without those that are None."""
+    kept = [(key, value) for key, value in query.multi_items() if key not in changes]
+    return "?" + urlencode([*kept, *((key, value) for key, value in changes.items() if value is not None)])
 
 
-def status(job: JobView) -> str:
-    facts = ["waiting for a worker" if job.status == "queued" else job.stage, f"step {job.step} of {job.steps}"]
-    if job.seconds_left is not None:
-        facts.append(f"{timedelta(seconds=round(job.seconds_left))} left")
-    return (
-        f'<div class="tinct-status"><h3>{escape(job.name)}: {job.status}</h3>'
-        f'<progress value="{job.step}" max="{job.steps}"></progress>'
-        f"<p>{escape(', '.join(filter(None, facts)).capitalize())}</p>{error(job.error) if job.error else ''}</div>"
-    )
+def duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60} min"
 
 
-def downloads(run: SubmittedRun, job: JobView) -> str:
-    files = run.artifacts(("output",))
-    if not files:
-        return ""
-    links = [
-        _link(_url(run, file), file.path.removeprefix("output/"), file.size)
-        for file in files
-        if file.path.count("/") == 1
-    ]
-    if len(links) < len(files):
-        links.append(_link(f"{PREFIX}/jobs/{run.id}/output.zip", f"{job.name}.zip", sum(file.size for file in files)))
-    verdict = VERIFIED if job.verified else error("Not verified.")
-    return f"<h4>Download</h4>{verdict}<ul>{''.join(reversed(links))}</ul>"
+def ago(time: datetime) -> str:
+    """It needs no time zone."""
+    minutes = int((datetime.now(UTC) - time).total_seconds() // 60)
+    for unit, length in (("day", 24 * 60), ("hour", 60), ("minute", 1)):
+        if minutes >= length:
+            return f"{counted(minutes // length, unit)} ago"
+    return "just now"
 
 
-def exports(files: list[Artifact], run: SubmittedRun) -> str:
-    links = [_link(_url(run, file), file.path.removeprefix("exports/"), file.size) for file in reversed(files)]
-    return f"{VERIFIED}<ul>{''.join(links)}</ul>"
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tinct_web.ui"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.filters |= {
+    "size": size_in_words,
+    "duration": duration,
+    "ago": ago,
+    "counted": counted,
+    "number": "{:,}".format,
+    "sentence": lambda text: text[:1].upper() + text[1:],
+}
+TEMPLATES.tests["has_depth_over"] = lambda path, depth: path.count("/") > depth
+TEMPLATES.globals |= {"api": api, "changed": changed}
+TEMPLATES.globals["parts"] = PARTS = TEMPLATES.get_template("parts.html").module
 
 
-def previews(run: SubmittedRun) -> str:
-    figures = [
-        f'<figure><a href="{_url(run, file)}" target="_blank"><img src="{_url(run, file)}" alt="Preview"></a>'
-        f"<figcaption>Step {int(file.path.split('-')[1])}</figcaption></figure>"
-        for file in run.artifacts(("samples",))[-PREVIEWS_SHOWN:]
-    ]
-    return f'<h4>Previews</h4><div class="tinct-previews">{"".join(figures)}</div>' if figures else ""
-
-
-def _url(run: SubmittedRun, file: Artifact) -> str:
-    return f"{PREFIX}/jobs/{run.id}/artifacts/{quote(file.path)}"
-
-
-def _link(url: str, name: str, size: int) -> str:
-    shown = f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
-    return f'<li><a href="{url}" download>{escape(name)}</a> ({shown})</li>'
+def macro(name: str, *arguments: Any) -> str:
+    return str(getattr(PARTS, name)(*arguments))

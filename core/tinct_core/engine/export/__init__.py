@@ -3,13 +3,14 @@
 import logging
 from pathlib import Path
 
+from tinct_core.checkpoint_index import is_whole
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.adapter import adapter_formats
 from tinct_core.engine.export.card import model_card
 from tinct_core.engine.export.folder import full_formats
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.export.verification import verify
-from tinct_core.engine.hardware import HOST, Device, release_memory
+from tinct_core.engine.hardware import Device, release_memory
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.methods import trains_base
 from tinct_core.engine.preflight import require_same_base
@@ -17,7 +18,7 @@ from tinct_core.engine.progress import Reporter
 from tinct_core.errors import Failure
 from tinct_core.fence import leave_if_superseded
 from tinct_core.files import atomic_folder
-from tinct_core.runs import Run, Verification
+from tinct_core.runs import VERIFICATION, Run, Verification
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +37,15 @@ def export(run: Run, model: ModelFiles, checkpoint: Checkpoint, device: Device, 
     _conclude(formats, verification, run.output.name)
 
 
-def export_kept(run: Run, checkpoint: Checkpoint) -> None:
+def export_kept(run: Run, checkpoint: Checkpoint, model: ModelFiles, device: Device) -> None:
     """The same for any checkpoint, into `exports/`. It leaves the run's report and progress alone."""
-    if not checkpoint.is_whole():
+    if not is_whole(checkpoint.path):
         raise Failure(f"The checkpoint of step {checkpoint.step} is damaged; choose another.")
-    model = ModelFiles.fetch(run.manifest.base, run.job.model)
     require_same_base(run, model)
-    formats = formats_for(run, model, HOST)
+    formats = formats_for(run, model, device)
     with atomic_folder(run.exports / checkpoint.path.name, run.exports) as folder:
         verification = _write(formats, checkpoint, folder, Reporter(run, silent=True))
+        (folder / VERIFICATION).write_text(verification.model_dump_json())
     _conclude(formats, verification, f"{run.exports.name}/{checkpoint.path.name}")
 
 

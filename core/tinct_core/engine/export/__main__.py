@@ -5,6 +5,8 @@ from pathlib import Path
 
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export import export_kept
+from tinct_core.engine.hardware import HOST
+from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.logs import hide_loading_bars
 from tinct_core.errors import Failure, Refusal
 from tinct_core.runs import Run
@@ -12,6 +14,7 @@ from tinct_core.runs import Run
 if __name__ == "__main__":
     hide_loading_bars()
     try:
-        export_kept(Run(Path(sys.argv[1])), Checkpoint(Path(sys.argv[2])))
+        run = Run(Path(sys.argv[1]))
+        export_kept(run, Checkpoint(Path(sys.argv[2])), ModelFiles.fetch(run.manifest.base, run.job.model), HOST)
     except (Failure, Refusal) as error:
         sys.exit(str(error))

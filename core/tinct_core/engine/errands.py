@@ -1,0 +1,33 @@
+"""Running a task's folder, as `stages` runs a job's."""
+
+import logging
+import shutil
+
+from tinct_core.datasets import Datasets
+from tinct_core.engine.captioning import caption_dataset
+from tinct_core.engine.checkpoint import Checkpoint
+from tinct_core.engine.stages import reporting
+from tinct_core.engine.trial import draw_trial
+from tinct_core.errors import Failure, NotFound
+from tinct_core.runs import Run
+from tinct_core.settings import Settings
+from tinct_core.tasks import HELD, Task
+
+log = logging.getLogger(__name__)
+
+
+def perform(folder: Run, settings: Settings) -> None:
+    with reporting(folder, settings, console=False) as reporter:
+        task = folder.read(Task)
+        if task.trial:
+            [held] = (folder.path / HELD).iterdir()
+            draw_trial(Run(folder.path.with_name(task.subject)), Checkpoint(held), task.trial, settings, reporter)
+            shutil.rmtree(held.parent)
+        elif task.captioning:
+            reporter.stage("downloading")
+            try:
+                written = caption_dataset(Datasets(settings), task.subject, task.captioning, reporter.each)
+            except NotFound:
+                raise Failure("The data set was deleted.") from None
+            log.info("Wrote %d caption(s).", written)
+        reporter.stage("done")

@@ -1,0 +1,58 @@
+"""Drawing with a kept checkpoint at some strength, beside the base."""
+
+import torch
+
+from tinct_core.engine.adapters.kinds import MAGNITUDE, adapter_layers
+from tinct_core.engine.cache import TextCache
+from tinct_core.engine.checkpoint import Checkpoint
+from tinct_core.engine.context import Context
+from tinct_core.engine.hardware import choose_device
+from tinct_core.engine.loading import ModelFiles
+from tinct_core.engine.methods import trains_base
+from tinct_core.engine.outcome import Retreat
+from tinct_core.engine.parallel.peers import Peers
+from tinct_core.engine.preflight import require_same_base
+from tinct_core.engine.preview import Previews
+from tinct_core.engine.progress import Reporter
+from tinct_core.engine.trainee import Trainee, build_trainee, frozen_encoders
+from tinct_core.job import Hardware
+from tinct_core.jobfile import changed_job
+from tinct_core.runs import Run
+from tinct_core.settings import Settings
+from tinct_core.tasks import Try
+
+
+def draw_trial(run: Run, checkpoint: Checkpoint, trial: Try, settings: Settings, reporter: Reporter) -> None:
+    """They are drawn as the run's previews are. The base's are filed under step 0."""
+    samples = {"prompts": [trial.prompt] * trial.pictures} | trial.model_dump(
+        include={"steps", "guidance"}, exclude_none=True
+    )
+    run.job = changed_job(run.job, {"seed": trial.seed, "samples": samples})  # In memory only.
+    device = choose_device(Hardware())
+    reporter.stage("downloading")
+    model = ModelFiles.fetch(run.manifest.base, run.job.model)
+    require_same_base(run, model)
+    context = Context(run, settings.folder("cache"), model, device, Peers(), reporter, Retreat())
+    text = TextCache(context, frozen_encoders(run))
+    text.fill([trial.prompt, ""])
+
+    reporter.stage("loading")
+    trainee = build_trainee(run, model, device, None)
+    trainee.place(trainee, device.dtype if trains_base(run.job) else torch.float32)
+    previews = Previews(context, trainee, text)
+    scales = {layer: layer.scaling["default"] for _, layer in adapter_layers(trainee)}
+    for step, strength in reporter.each("drawing", [(0, 0.0), (checkpoint.step, trial.strength)]):
+        if step:
+            _move_towards(trainee, checkpoint, strength, whole=trains_base(run.job))
+        for layer, scale in scales.items():
+            layer.scaling["default"] = scale * strength
+        previews.save(step)
+
+
+@torch.no_grad()
+def _move_towards(trainee: Trainee, checkpoint: Checkpoint, strength: float, *, whole: bool) -> None:
+    """An adapter's matrices are multiplied together, so its strength goes into its scale and not into them."""
+    parameters = trainee.trainable()
+    for name, learned in checkpoint.learned():
+        start, share = parameters[name], strength if whole or MAGNITUDE in name else 1.0
+        start.copy_(start.float().lerp(learned.to(start.device).view_as(start), share))

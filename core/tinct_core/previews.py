@@ -1,0 +1,28 @@
+"""A run's preview files."""
+
+import io
+import os
+import re
+from pathlib import Path
+
+from tinct_core.data.pictures import decode_small
+from tinct_core.runs import Run
+
+NAME = re.compile(r"step-(\d+)-(\d+)\.png")
+THUMBNAIL_SIDE = 384
+
+
+def previews_by_step(run: Run) -> dict[int, dict[int, str]]:
+    """Their artifact paths, by step and by the number of the prompt."""
+    found: dict[int, dict[int, str]] = {}
+    for name in os.listdir(run.samples) if run.samples.is_dir() else ():  # noqa: PTH208 (names are all it needs)
+        if match := NAME.fullmatch(name):
+            found.setdefault(int(match[1]), {})[int(match[2])] = f"{run.samples.name}/{name}"
+    return dict(sorted(found.items()))
+
+
+def thumbnail(file: Path) -> bytes:
+    """As a JPEG, since a page may show hundreds."""
+    with io.BytesIO() as jpeg:
+        decode_small(file, THUMBNAIL_SIDE).save(jpeg, "JPEG", quality=88)
+        return jpeg.getvalue()

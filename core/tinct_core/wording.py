@@ -1,0 +1,37 @@
+"""A plan in plain words, for someone who has never trained a model."""
+
+from collections.abc import Iterator
+
+from tinct_core.job import Job
+from tinct_core.manifest import Manifest
+
+ADAPTERS = {"lora": "LoRA", "dora": "DoRA", "loha": "LoHa", "lokr": "LoKr"}
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
+
+
+def plan_in_words(job: Job, manifest: Manifest) -> Iterator[str]:
+    base, steps = manifest.base.entry.title, manifest.steps(job)
+    pictures = len({(each.source, each.file) for each in manifest.pictures})
+    if job.method.kind == "full":
+        yield f"Trains all of {base}, and gives a whole new model."
+    else:
+        yield f"Trains a {ADAPTERS[job.method.kind]} of rank {job.method.rank} for {base}: a small file to use with it."
+    shapes = len({each.bucket for each in manifest.pictures})
+    held_out = f", and holds out {len(manifest.held_out)} to measure the loss on" if manifest.held_out else ""
+    yield f"Learns from {counted(pictures, 'picture')} in {counted(shapes, 'shape')}, at about {job.side} px{held_out}."
+    yield f"The first picture's caption is “{manifest.pictures[0].caption}”."
+    views = steps * job.train.batch_size / pictures
+    often = f"about {counted(round(views), 'time')}" if views >= 1 else "less than once"
+    yield f"Takes {counted(steps, 'step')} of {counted(job.train.batch_size, 'picture')}, so each is seen {often}."
+    if job.prior:
+        drawn = manifest.class_pictures_to_draw(job)
+        yield f"Preserves the class with {counted(job.prior.images, 'picture')}, of which the base draws {drawn}."
+    if job.samples.prompts:
+        scored = ", and recommends the best checkpoint by them" * (job.samples.scorer != "none")
+        previews = counted(len(job.samples.prompts), "preview")
+        yield f"Draws {previews} every {counted(job.samples.every, 'step')}{scored}."
+    machines = f" on each of {job.hardware.machines} machines" * (job.hardware.machines > 1)
+    yield f"Runs on {counted(job.hardware.devices, 'device')}{machines}, and verifies the file at the end."

@@ -1,0 +1,1 @@
+"""A file for each page, with its template of the same name in `templates/`."""

@@ -1,0 +1,47 @@
+"""Several runs side by side."""
+
+from typing import Any
+
+from starlette.datastructures import QueryParams
+
+from tinct_core.curves import curves
+from tinct_core.flat import differences
+from tinct_core.previews import previews_by_step
+from tinct_core.runs import Report
+from tinct_core.sweeps import MAX_VALUES
+from tinct_web.ui.charts import Chart, Series
+from tinct_web.ui.page import Page
+
+
+class ComparePage(Page):
+    name = "compare"
+
+    def facts(self, query: QueryParams) -> dict[str, Any]:
+        runs = [self.queue.jobs.training(id) for id in dict.fromkeys(query.getlist("id")[:MAX_VALUES])]
+        jobs, reports = [self.queue.view(run) for run in runs], [run.read(Report) for run in runs]
+        options, measured = [run.written_job() for run in runs], [curves(run) for run in runs]
+        overlaid = {
+            "Likeness": [[(each.step, each.score) for each in report.likeness] for report in reports],
+            "Copying": [[(each.step, each.copying) for each in report.likeness] for report in reports],
+            "Smoothed loss": [each.smoothed_loss for each in measured],
+            "Validation loss": [each.validation_loss for each in measured],
+            "Learning rate": [each.lr for each in measured],
+        }
+        longest = max((job.steps for job in jobs), default=0)
+        charts = [
+            Chart(title, [Series(jobs[index].name, curve, index) for index, curve in enumerate(all)], longest)
+            for title, all in overlaid.items()
+        ]
+        previews = [previews_by_step(run) for run in runs]
+        steps = [
+            best if query.get("at") != "latest" and (best := report.recommended) in own else max(own, default=None)
+            for report, own in zip(reports, previews, strict=True)
+        ]
+        return {
+            "jobs": jobs,
+            "differences": {name: values for name, values in differences(options).items() if name != "name"},
+            "charts": [chart for chart in charts if chart.series],
+            "steps": steps,
+            "previews": [own.get(step or 0, {}) for own, step in zip(previews, steps, strict=True)],
+            "prompts": [each.samples.prompts for each in options],
+        }

@@ -1,0 +1,123 @@
+"""One job: its progress, previews, curves, files and log."""
+
+import textwrap
+from collections.abc import Collection
+from typing import Any
+
+from starlette.datastructures import QueryParams
+
+from tinct_core.curves import curves
+from tinct_core.errors import NotFound
+from tinct_core.exports import export_checkpoint, kept_checkpoints
+from tinct_core.files import size_in_words
+from tinct_core.jobs import UNREADABLE, SubmittedRun
+from tinct_core.likeness import COPY
+from tinct_core.previews import previews_by_step
+from tinct_core.runs import Report
+from tinct_core.storage import clear_checkpoints
+from tinct_core.tail import last_lines
+from tinct_web.ui.charts import Chart, Series
+from tinct_web.ui.job_actions import Asked, JobActions
+from tinct_web.ui.page import Notice, number_in
+
+LOG_LINES = 200
+STEPS_SHOWN = 7
+
+
+class JobPage(JobActions):
+    name = "job"
+
+    def facts(self, query: QueryParams) -> dict[str, Any]:
+        run = self.queue.jobs.training(query.get("id", ""))
+        job = self.queue.view(run)
+        try:
+            report, settings = run.read(Report), run.job_file.read_text(encoding="utf-8")
+            options = run.written_job()
+        except UNREADABLE:
+            raise NotFound(job.error or "its folder cannot be read") from None
+        previews = previews_by_step(run)
+        steps = list(previews) if query.get("previews") == "all" else some_steps(previews, report.recommended)
+        return {
+            "job": job,
+            "options": options,
+            "settings": settings,
+            "report": report,
+            "scores": {each.step: each for each in report.likeness},
+            "copy": COPY,
+            "previews": {step: previews[step] for step in steps},
+            "preview_count": len(previews),
+            "likeness": likeness_chart(report, job.steps),
+            "charts": _charts(run, job.steps),
+            "output": run.artifacts(("output",)),
+            "checkpoints": kept_checkpoints(run),
+            "kept": run.checkpoint_folders(),
+            "snippet": _snippet(run),
+            "log": last_lines(run.log_file, LOG_LINES),
+        }
+
+    def do_extend(self, query: QueryParams, asked: Asked) -> Notice:
+        self.queue.extend(query["id"], {"steps": number_in(asked, "steps")})
+        return Notice("It goes on from its last checkpoint.")
+
+    def do_resume_on(self, query: QueryParams, asked: Asked) -> Notice:
+        self.queue.resume(query["id"], {key: number_in(asked, key) for key in ("devices", "machines")})
+        return Notice()
+
+    def do_export(self, query: QueryParams, asked: Asked) -> Notice:
+        export_checkpoint(self.queue.jobs.get(query["id"]), number_in(asked, "step"), self.queue.settings)
+        return Notice("The file is verified, and ready to download.")
+
+    def do_clear_checkpoints(self, query: QueryParams, asked: Asked) -> Notice:
+        return Notice(f"Freed {size_in_words(clear_checkpoints(self.queue.jobs.get(query['id'])))}.")
+
+
+def some_steps(steps: Collection[int], recommended: int | None) -> list[int]:
+    """Evenly spread from the first to the last, with the recommended one in place of its nearest."""
+    every = list(steps)
+    if len(every) <= STEPS_SHOWN:
+        return every
+    chosen = [every[round(index * (len(every) - 1) / (STEPS_SHOWN - 1))] for index in range(STEPS_SHOWN)]
+    if recommended in every and recommended not in chosen:
+        chosen[chosen.index(min(chosen[1:-1], key=lambda step: abs(step - (recommended or 0))))] = recommended
+    return chosen
+
+
+def likeness_chart(report: Report, steps: int) -> Chart:
+    series = [
+        Series("Likeness", [(each.step, each.score) for each in report.likeness]),
+        Series("Copying", [(each.step, each.copying) for each in report.likeness], colour=1),
+    ]
+    return Chart("Likeness and copying", series, steps, "{:.2f}".format, from_zero=True, mark=report.recommended)
+
+
+def _charts(run: SubmittedRun, steps: int) -> list[Chart]:
+    found = curves(run)
+    speed = [(step, 1 / seconds) for step, seconds in found.seconds if seconds]
+    is_slow = bool(speed) and max(value for _, value in speed) < 1
+    charts = [
+        Chart("Loss", [Series("", found.loss, is_faint=True), Series("Smoothed", found.smoothed_loss)], steps),
+        Chart("Validation loss", [Series("", found.validation_loss)], steps),
+        Chart("Learning rate", [Series("", found.lr)], steps, "{:.2g}".format, from_zero=True),
+        Chart(
+            "Seconds a step" if is_slow else "Steps a second",
+            [Series("", found.seconds if is_slow else speed)],
+            steps,
+            from_zero=True,
+        ),
+        Chart(
+            "Device memory, GB",
+            [Series("", [(step, size / 1e9) for step, size in found.memory])],
+            steps,
+            from_zero=True,
+        ),
+    ]
+    return [chart for chart in charts if chart.series]
+
+
+def _snippet(run: SubmittedRun) -> str:
+    """The model card's code, which is all that is indented in it."""
+    try:
+        lines = (run.output / "README.md").read_text(encoding="utf-8").splitlines()
+    except FileNotFoundError:
+        return ""
+    return textwrap.dedent("\n".join(line for line in lines if line.startswith("    ")))

@@ -1,0 +1,40 @@
+"""The queue and the history."""
+
+from typing import Any, get_args
+
+from starlette.datastructures import QueryParams
+
+from tinct_core.scheduling.state import Status
+from tinct_core.views import job_page, job_views
+from tinct_web.ui.job_actions import JobActions
+from tinct_web.ui.page import number_in
+
+PER_PAGE = 20
+MOST_QUEUED = 100
+
+
+class JobsPage(JobActions):
+    name = "jobs"
+
+    def facts(self, query: QueryParams) -> dict[str, Any]:
+        jobs, line, page = self.queue.jobs, self.queue.line(), number_in(query, "page", 1)
+        search, status = (
+            query.get("search", ""),
+            next((each for each in get_args(Status) if each == query.get("status")), None),
+        )
+        is_filtered = bool(search.strip() or status)
+        active = sorted(line.states, key=lambda id: line.states[id].is_waiting)
+        in_line = () if is_filtered else line.states
+        history = job_page(
+            jobs, line, limit=PER_PAGE, offset=(page - 1) * PER_PAGE, search=search, status=status, without=in_line
+        )
+        return {
+            "active": job_views(jobs, line, active[:MOST_QUEUED] if in_line else []),
+            "active_count": len(active),
+            "waiting_count": len(line.positions),
+            "history": history,
+            "is_filtered": is_filtered,
+            "statuses": get_args(Status),
+            "page": page,
+            "per_page": PER_PAGE,
+        }

@@ -1,0 +1,61 @@
+"""Trying a job's checkpoints on a prompt of one's own."""
+
+from typing import Any
+
+import gradio as gr
+from starlette.datastructures import QueryParams
+
+from tinct_core.errors import Conflict, NotFound
+from tinct_core.options import parsed
+from tinct_core.runs import Report
+from tinct_core.task_queue import submit_try, task_views
+from tinct_core.tasks import Try
+from tinct_web.ui.job_actions import JobActions
+from tinct_web.ui.page import DIRECT, WITH_CONTEXT, Notice, number_in, query_in
+
+
+class TrialPage(JobActions):
+    name = "try"
+
+    def facts(self, query: QueryParams) -> dict[str, Any]:
+        run = self.queue.jobs.training(query.get("id", ""))
+        tries = task_views(self.queue, run.id)
+        return {"job": self.queue.view(run), "tries": tries, "has_checkpoint": bool(run.checkpoint_folders())}
+
+    def lay_out(self) -> None:
+        self.region("heading")
+        with gr.Column(elem_classes="tools"):
+            self.prompt = gr.Textbox(label="Prompt")
+            with gr.Row():
+                self.checkpoint = gr.Dropdown(label="Checkpoint", allow_custom_value=True, filterable=False)
+                self.strength = gr.Slider(0, 2, 1, step=0.05, label="Strength")
+                self.seed = gr.Number(0, label="Seed", precision=0)
+                self.pictures = gr.Slider(1, 8, 2, step=1, label="Pictures")
+            self.draw = gr.Button("Generate", variant="primary")
+        self.region("tries")
+
+    def connect(self, site: gr.Blocks) -> None:
+        site.load(self._opened, self.context, [self.prompt, self.checkpoint], js=WITH_CONTEXT, **DIRECT)
+        inputs = [self.prompt, self.checkpoint, self.strength, self.seed, self.pictures]
+        self.on([self.draw.click, self.prompt.submit], self._submit, inputs)
+
+    def _opened(self, context: str) -> tuple[Any, Any]:
+        query = query_in(context)
+        try:
+            run = self.queue.jobs.training(query.get("id", ""))
+        except (NotFound, Conflict):
+            return gr.skip(), gr.skip()
+        kept, best = run.checkpoint_folders(), run.read(Report).recommended
+        choices = [(f"Step {step:,}" + " (recommended)" * (step == best), str(step)) for step in reversed(kept)]
+        step = next((each for each in (number_in(query, "step", 0), best, *reversed(kept)) if each in kept), None)
+        prompts = [each.trial.prompt for each in task_views(self.queue, run.id, 1) if each.trial]
+        prompt = [*prompts, *run.job.samples.prompts, run.manifest.pictures[0].caption][0]
+        return prompt, gr.update(choices=choices, value=step and str(step))
+
+    def _submit(
+        self, query: QueryParams, prompt: str, step: str | None, strength: float, seed: int | None, count: int
+    ) -> Notice:
+        asked = {"prompt": prompt or "", "strength": strength, "seed": seed or 0, "pictures": int(count)}
+        trial = parsed(Try, asked | {"checkpoint": number_in({"checkpoint": step}, "checkpoint") if step else None})
+        submit_try(self.queue, self.queue.jobs.training(query.get("id", "")), trial)
+        return Notice()

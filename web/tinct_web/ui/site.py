@@ -1,0 +1,49 @@
+"""All the pages, as one Gradio app."""
+
+from pathlib import Path
+
+import gradio as gr
+from gradio.components.navbar import Navbar
+
+from tinct_core.datasets import Datasets
+from tinct_core.queue import JobQueue
+from tinct_web.ui.pages.compare import ComparePage
+from tinct_web.ui.pages.dataset import DatasetPage
+from tinct_web.ui.pages.datasets import DatasetsPage
+from tinct_web.ui.pages.job import JobPage
+from tinct_web.ui.pages.jobs import JobsPage
+from tinct_web.ui.pages.new_job import NewJobPage
+from tinct_web.ui.pages.trial import TrialPage
+from tinct_web.ui.pages.workers import WorkersPage
+
+STATIC = Path(__file__).with_name("static")
+STYLE = (STATIC / "style.css").read_text(encoding="utf-8")
+HEAD = f"<script>{(STATIC / 'tinct.js').read_text(encoding='utf-8')}</script>"
+ICON = str(STATIC / "icon.svg")
+# System fonts, so that the browser asks no other host for any.
+THEME = gr.themes.Default(
+    primary_hue="indigo", neutral_hue="slate", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
+).set(
+    block_info_text_color="*neutral_500",
+    block_info_text_color_dark="*neutral_400",
+    block_title_text_color="*neutral_800",
+    block_title_text_color_dark="*neutral_100",
+    block_title_text_weight="600",
+    body_text_color_subdued="*neutral_500",
+    input_placeholder_color="*neutral_400",
+    button_primary_background_fill="*primary_600",
+)
+IN_THE_BAR = {JobsPage: "Jobs", DatasetsPage: "Data sets", WorkersPage: "Workers"}
+LINKED = {JobPage: "Job", TrialPage: "Try", ComparePage: "Compare", DatasetPage: "Data set"}
+
+
+def build_site(queue: JobQueue, datasets: Datasets) -> gr.Blocks:
+    site = gr.Blocks(title="Tinct", analytics_enabled=False, fill_width=True)
+    with site:
+        Navbar(main_page_name="New job")
+        NewJobPage(queue, datasets).mount(site)
+    for page, title in (IN_THE_BAR | LINKED).items():
+        with site.route(title, page.name, show_in_navbar=page in IN_THE_BAR):
+            page(queue, datasets).mount(site)
+    site.state_session_capacity = 50  # Gradio would keep a copy of the pages for each of 10,000 visits.
+    return site

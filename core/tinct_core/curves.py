@@ -40,11 +40,14 @@ class _Table:
     def rows(self) -> np.ndarray:
         with self._lock:
             pieces = [self._rows]
-            while lines := self._tail.new_lines():
+            while True:
+                restarts, lines = self._tail.restarts, self._tail.new_lines()
+                if self._tail.restarts != restarts:  # A resume has rewritten the file.
+                    pieces = [self._rows[:0]]
+                if not lines:
+                    break
                 rows = from_json(f"[{','.join(lines)}]")
                 pieces.append(np.array([[row.get(name) for name in COLUMNS] for row in rows], dtype=float))
-                if rows[0]["step"] == 1:  # A resume has rewritten the file.
-                    pieces = pieces[-1:]
             self._rows = np.concatenate(pieces)
             return self._rows
 

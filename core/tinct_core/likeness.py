@@ -22,9 +22,13 @@ def recommend(scores: Sequence[Likeness]) -> int | None:
 
     It only ever moves to the newest step, so a checkpoint that was let go is never wanted again.
     """
-    best = next((each for each in scores if each.step == 0), None)
+    base = next((each.score for each in scores if each.step == 0), -1)
+    best: Likeness | None = None
     for each in scores:
-        gains = best is None or each.score > best.score + MARGIN
-        if gains and (each.copying < COPY or best is None or best.step == 0):
+        if each.step and each.score > base + MARGIN and (best is None or _is_better(each, best)):
             best = each
-    return best.step or None if best else None
+    return best.step if best else None
+
+
+def _is_better(later: Likeness, earlier: Likeness) -> bool:
+    return later.copying < COPY and (earlier.copying >= COPY or later.score > earlier.score + MARGIN)

@@ -4,12 +4,14 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from tinct_core.access import Access
 from tinct_core.caches import using_cache
+from tinct_core.catalog import FAMILIES
 from tinct_core.job import Data
 from tinct_core.options import Section
+from tinct_core.settings import Settings
 from tinct_core.values import Location, Prompt
 
 BATCH_SIZE = 4
@@ -73,6 +75,24 @@ PRESETS = {
 }
 
 
+class OfferedBase(BaseModel):
+    title: str
+    location: str
+
+
+def offered_bases(settings: Settings) -> list[OfferedBase]:
+    """A base of each family on the Hub, and what lies in `models/` under the home."""
+    offered = []
+    for family in FAMILIES.values():
+        gated = (known := family.known_base(family.example_base)) and known.gated
+        title = f"{family.title} · {family.example_base}" + (" · needs HF_TOKEN" if gated else "")
+        offered.append(OfferedBase(title=title, location=family.example_base))
+    for path in sorted(settings.folder("models").iterdir()):
+        if path.suffix == ".safetensors" or (path / "model_index.json").exists():
+            offered.append(OfferedBase(title=f"{path.name} · on the server", location=str(path)))
+    return offered
+
+
 class Decisions(Section):
     data: Location
     """As a job's `data.path`, such as `dataset:ID`."""
@@ -80,21 +100,23 @@ class Decisions(Section):
     subject: Prompt = Field(max_length=200)
     """What to call it in prompts: a rare word, then what it is, such as `sks dog`."""
     preset: Literal["person", "object", "style", "full"] = "object"
+    steps: int | None = Field(default=None, ge=1, le=10_000_000)
+    """Default: by the number of pictures."""
 
 
 def preset_fields(decisions: Decisions, access: Access) -> dict[str, Any]:
-    """The job, as a job file has it. Its length follows from the number of pictures."""
+    """The job, as a job file has it."""
     preset, subject = PRESETS[decisions.preset], decisions.subject
     with using_cache(access.settings):
         pictures = len(access.list_source("data[0]", Data(path=decisions.data)).pictures)
     least, most = preset.steps
-    steps = min(max(round(preset.views * pictures / BATCH_SIZE, -2), least), most)
-    every = int(steps) // PREVIEWS
+    steps = decisions.steps or min(max(round(preset.views * pictures // BATCH_SIZE, -2), least), most)
+    every = max(1, steps // PREVIEWS)
     return {
         "name": re.sub(r"\W+", "-", subject).strip("-")[:48] or "model",
         "model": {"base": decisions.base},
         "data": [{"path": decisions.data, "prompt": preset.caption.format(subject), "trigger": subject}],
         "method": dict(preset.method),
-        "train": {"steps": int(steps), "checkpoint_every": every, "keep_checkpoints": preset.kept_checkpoints},
+        "train": {"steps": steps, "checkpoint_every": every, "keep_checkpoints": preset.kept_checkpoints},
         "samples": {"prompts": [each.format(subject) for each in (preset.caption, *preset.scenes)], "every": every},
     }

@@ -13,21 +13,25 @@ class Tail:
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path, self._offset = path, offset
         self._inode: int | None = None
+        self._last = b""
+        """What came just before the offset. A new file may get the inode of an old one."""
+        self.restarts = 0
 
     def new_lines(self) -> list[str]:
         """At most a chunk of them. A line that is longer comes in pieces."""
         try:
             with self.path.open("rb") as file:
                 inode = os.fstat(file.fileno()).st_ino
-                if self._inode not in (None, inode):
-                    self._offset = 0
+                is_same = os.pread(file.fileno(), len(self._last), self._offset - len(self._last)) == self._last
+                if self._inode not in (None, inode) or not is_same:
+                    self._offset, self._last, self.restarts = 0, b"", self.restarts + 1
                 self._inode = inode
                 file.seek(self._offset)
                 data = file.read(CHUNK)
         except FileNotFoundError:
             return []
         whole = data[: data.rfind(b"\n") + 1] or (data if len(data) == CHUNK else b"")
-        self._offset += len(whole)
+        self._offset, self._last = self._offset + len(whole), whole[-200:] or self._last
         return whole.decode(errors="replace").removesuffix("\n").split("\n") if whole else []
 
 

@@ -19,8 +19,10 @@ from tinct_core.engine.families.base import Family
 from tinct_core.engine.parallel import choice, launcher, peers, watch
 from tinct_core.engine.parallel.ddp import DataParallel
 from tinct_core.engine.parallel.single import SingleDevice
+from tinct_core.engine.scoring import Scorer
 from tinct_core.engine.trainee import Trainee
 from tinct_core.engine.update import Updater
+from tinct_core.likeness import Likeness
 from tinct_core.settings import Settings
 
 FAMILIES = [f"{families.__name__}.{name.partition(':')[0]}" for name in families.CLASSES.values()]
@@ -65,6 +67,13 @@ def with_little_shared_memory(rank, notes):
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", "/dev/shm"], check=True)
     before(Updater, "update", lambda *_: (notes / str(rank)).write_text(os.environ["NCCL_SHM_DISABLE"]))
+
+
+def with_scores(rank, scores):
+    """Random weights draw nothing that is more or less like anything."""
+    Scorer.score = lambda self, step, _: self._context.reporter.scored(
+        Likeness(step=step, score=scores[step], copying=0)
+    )
 
 
 def never_synchronise(rank):

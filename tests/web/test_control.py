@@ -32,7 +32,7 @@ def test_waiting_jobs_are_moved_paused_and_resumed_and_say_what_they_wait_for(ap
     api.post(f"{JOBS}/{ids['a']}/move", json={"position": 99})
     assert line(api) == [("d", 1), ("b", 2), ("c", 3), ("a", 4)]
     assert api.post(f"{JOBS}/{ids['b']}/pause").json()["status"] == "paused"
-    assert api.post(f"{JOBS}/{ids['b']}/move", json={"position": 1}).status_code == 8009
+    assert api.post(f"{JOBS}/{ids['b']}/move", json={"position": 1}).status_code == 409
     assert [job["name"] for job in api.get(JOBS, params={"status": "paused"}).json()["items"]] == ["b"]
     assert api.get(JOBS, params={"search": f"{ids['c'][9:]} C"}).json()["total"] == 1
 
@@ -43,13 +43,13 @@ def test_waiting_jobs_are_moved_paused_and_resumed_and_say_what_they_wait_for(ap
     assert api.post(resume, json={"hardware": {"devices": 2}}).json()["position"] == 2
     assert "devices = 2" in api.get(f"{JOBS}/{ids['b']}/artifacts/job.toml").text
     api.post(f"{JOBS}/{ids['c']}/cancel")
-    assert api.post(f"{JOBS}/{ids['c']}/pause").status_code == 8009
+    assert api.post(f"{JOBS}/{ids['c']}/pause").status_code == 409
     assert api.post(f"{JOBS}/{ids['c']}/resume").json()["status"] == "queued"
 
 
 def test_an_extension_must_lengthen_a_job_that_has_stopped(api, submit):
     job = f"{JOBS}/{submit()}"
-    assert api.post(f"{job}/extend", json={"steps": 9}).status_code == 8009
+    assert api.post(f"{job}/extend", json={"steps": 9}).status_code == 409
     api.post(f"{job}/pause")
     assert "longer than its 3" in problems(api.post(f"{job}/extend", json={"steps": 3}))["steps"]
     assert problems(api.post(f"{job}/extend", json={"steps": 9, "epochs": 9})) == {"body": "give steps or epochs"}
@@ -106,7 +106,7 @@ def test_old_checkpoints_are_cleared_but_not_those_of_a_job_that_may_need_them(a
     assert api.get("/api/v1/storage").json()["checkpoints"] == 800
     assert api.delete("/api/v1/storage/checkpoints").json() == {"bytes": 200}
     assert [list(run.checkpoint_folders()) for run in (waiting, paused)] == [[1, 2, 3, 4], [1, 3]]
-    assert api.delete(f"{JOBS}/{paused.id}/checkpoints?all=true").status_code == 8009
+    assert api.delete(f"{JOBS}/{paused.id}/checkpoints?all=true").status_code == 409
     api.post(f"{JOBS}/{paused.id}/cancel")
     assert api.delete(f"{JOBS}/{paused.id}/checkpoints?all=true").json() == {"bytes": 200}
 
@@ -116,7 +116,7 @@ def test_a_damaged_job_is_listed_as_such_holds_up_no_other_and_can_be_deleted(ap
     (queue.jobs.root / damaged / "state.json").write_text("{")
     assert [job["status"] for job in api.get(JOBS).json()["items"]] == ["queued", "failed"]
     assert [run.id for run, _ in queue.jobs.active()] == [whole]
-    assert api.post(f"{JOBS}/{damaged}/cancel").status_code == 8009
+    assert api.post(f"{JOBS}/{damaged}/cancel").status_code == 409
     assert api.delete(f"{JOBS}/{damaged}").status_code == 204
 
 

@@ -1,6 +1,7 @@
 """The web app: REST under /api/v1, the pages at /, and the token in front of both."""
 
 import os
+import warnings
 from http import HTTPStatus
 from importlib.metadata import version
 
@@ -38,6 +39,7 @@ def create_app(settings: Settings, token: str) -> FastAPI:
 
     # Gradio's own default is a folder in /tmp that other users can read.
     os.environ["GRADIO_TEMP_DIR"] = str(settings.folder("uploads"))
+    warnings.filterwarnings("ignore", "SSR mode is not supported")  # It says so even when that is turned off.
     gradio.mount_gradio_app(
         app,
         build_site(queue, app.state.datasets),

@@ -11,7 +11,7 @@ from tinct_core.importers.convert import job_from_texts
 from tinct_core.job import Job
 from tinct_core.jobfile import job_fields, job_toml, parse_job
 from tinct_core.options import Section
-from tinct_core.presets import Decisions, preset_fields
+from tinct_core.presets import Decisions, OfferedBase, offered_bases, preset_fields
 from tinct_core.sweeps import MAX_VALUES, Sweep
 from tinct_core.views import JobPage
 from tinct_web.api.shared import TheQueue, TheTraining
@@ -36,6 +36,12 @@ class Texts(Section):
 
 class Comparison(BaseModel):
     differences: dict[str, list[Any]]
+
+
+@router.get("/bases")
+def list_bases(queue: TheQueue) -> list[OfferedBase]:
+    """Those that the new-job page offers. Any other of their families works too."""
+    return offered_bases(queue.settings)
 
 
 @router.post("/jobs/draft")

@@ -11,8 +11,9 @@ from tinct_core.catalog import FAMILIES
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.family_entry import FamilyEntry
 from tinct_core.flat import OPTIONS, flattened, with_options
-from tinct_core.job import Job
+from tinct_core.job import Job, Model
 from tinct_core.jobfile import job_fields, parse_job
+from tinct_core.models import inspect_base
 from tinct_core.options import parsed
 from tinct_core.presets import PRESETS, Decisions, preset_fields
 from tinct_core.sweeps import Sweep
@@ -22,7 +23,7 @@ DATA, BASE = "data[0].path", "model.base"
 NO_PRESET = "none"
 FURTHER_DATA = "further data"
 """The `[[data]]` tables after the first, as JSON. They are edited in the job file."""
-DECISIONS = {DATA: "data", BASE: "base", "subject": "subject", "preset": "preset"}
+DECISIONS = {DATA: "data", BASE: "base", "subject": "subject", "preset": "preset", "train.steps": "steps"}
 BLANK = dict.fromkeys([*OPTIONS, "subject", FURTHER_DATA, "setting", "values"], "") | {"preset": "object"}
 MISSING = {
     DATA: "drop your pictures above, or pick a data set",
@@ -55,9 +56,18 @@ class Draft:
         needed = [DATA, BASE, *["subject"] * (self.texts["preset"] != NO_PRESET)]
         return [Problem(name, MISSING[name]) for name in needed if not self.texts[name]]
 
+    def family(self, access: Access) -> FamilyEntry | None:
+        """For a form that is not yet a whole job."""
+        base = self.texts[BASE]
+        known = next((each for each in FAMILIES.values() if each.known_base(base)), None)
+        if base and not known:
+            with suppress(Refusal):
+                access.check_model(BASE, (model := parsed(Model, {"base": base})).base)
+                return inspect_base(model)[0].entry
+        return known
+
     def facts(self, family: FamilyEntry | None) -> dict[str, Any]:
-        """What decides which options apply. `family` is the one that a check has found."""
-        family = family or next((each for each in FAMILIES.values() if each.known_base(self.texts[BASE])), None)
+        """What decides which options apply."""
         preset = PRESETS.get(self.texts["preset"])
         return flattened({"method": preset.method} if preset else {}) | self.typed | (family.facts if family else {})
 
@@ -75,7 +85,8 @@ class Draft:
         if self.texts["preset"] == NO_PRESET:
             return {}
         try:
-            decisions = parsed(Decisions, {key: self.texts[name] for name, key in DECISIONS.items()})
+            given = {**self.texts, "train.steps": self.typed.get("train.steps")}
+            decisions = parsed(Decisions, {key: given[name] for name, key in DECISIONS.items()})
         except Refusal as refusal:
             names = {key: name for name, key in DECISIONS.items()}
             raise Refusal(*(Problem(names[key], cause) for key, cause in refusal.problems)) from None

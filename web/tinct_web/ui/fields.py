@@ -1,7 +1,6 @@
 """A job's options as Gradio inputs, generated from its schema. Each holds text, and an empty one is the default."""
 
 import json
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -95,8 +94,8 @@ def described(option: Option, default: Any, problem: str | None) -> dict[str, An
 
 
 def marked(help: str, problem: str | None) -> dict[str, Any]:
-    """Gradio reads `info` as Markdown, so all but letters and spaces in a problem are written as their codes."""
     if not problem:
         return {"info": help, "elem_classes": ["field"]}
-    plain = re.sub(r"[^A-Za-z0-9 ]", lambda match: f"&#{ord(match[0])};", problem[:1].upper() + problem[1:500])
-    return {"info": plain, "elem_classes": ["field", "wrong"]}
+    # Gradio escapes HTML in `info`, but reads links and emphasis, and has no way to escape those.
+    plain = problem[:500].replace("](", "]\N{WORD JOINER}(").replace("*", "\N{ASTERISK OPERATOR}")
+    return {"info": plain[:1].upper() + plain[1:], "elem_classes": ["field", "wrong"]}

@@ -22,7 +22,11 @@ HEAD = f"<script>{(STATIC / 'tinct.js').read_text(encoding='utf-8')}</script>"
 ICON = str(STATIC / "icon.svg")
 # System fonts, so that the browser asks no other host for any.
 THEME = gr.themes.Default(
-    primary_hue="indigo", neutral_hue="slate", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
+    primary_hue="indigo",
+    neutral_hue="slate",
+    radius_size="lg",
+    font=["system-ui", "sans-serif"],
+    font_mono=["ui-monospace", "monospace"],
 ).set(
     block_info_text_color="*neutral_500",
     block_info_text_color_dark="*neutral_400",
@@ -44,6 +48,7 @@ def build_site(queue: JobQueue, datasets: Datasets) -> gr.Blocks:
         NewJobPage(queue, datasets).mount(site)
     for page, title in (IN_THE_BAR | LINKED).items():
         with site.route(title, page.name, show_in_navbar=page in IN_THE_BAR):
+            Navbar(main_page_name="New job")
             page(queue, datasets).mount(site)
     site.state_session_capacity = 50  # Gradio would keep a copy of the pages for each of 10,000 visits.
     return site

@@ -59,7 +59,7 @@ class DatasetPage(JobActions):
 
     def _lay_out_captioning(self) -> None:
         help = {name: field.description for name, field in Captioning.model_fields.items()}
-        with gr.Row():
+        with gr.Row(elem_classes="options"):
             self.model = gr.Textbox(DEFAULT_MODEL, label="Model", info=help["model"])
             self.prompt = gr.Textbox(label="Instruction", info=help["prompt"])
             self.first_word = gr.Textbox(label="Start with", info=help["trigger"])

@@ -16,6 +16,7 @@ from tinct_core.previews import previews_by_step
 from tinct_core.runs import Report
 from tinct_core.storage import clear_checkpoints
 from tinct_core.tail import last_lines
+from tinct_core.wording import ADAPTERS
 from tinct_web.ui.charts import Chart, Series
 from tinct_web.ui.job_actions import Asked, JobActions
 from tinct_web.ui.page import Notice, number_in
@@ -40,6 +41,7 @@ class JobPage(JobActions):
         return {
             "job": job,
             "options": options,
+            "method": f"{ADAPTERS[kind]} for" if (kind := options.method.kind) in ADAPTERS else "Full fine-tune of",
             "settings": settings,
             "report": report,
             "scores": {each.step: each for each in report.likeness},

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,7 +12,6 @@ from typing import Any
 import gradio as gr
 from starlette.datastructures import QueryParams
 
-from tinct_core.catalog import FAMILIES
 from tinct_core.errors import Conflict, NotFound, Problem, Refusal
 from tinct_core.files import as_text
 from tinct_core.flat import OPTIONS, flattened
@@ -19,7 +19,7 @@ from tinct_core.importers.convert import job_from_texts, job_from_toml
 from tinct_core.job import DATASET_PREFIX, Job
 from tinct_core.jobfile import job_fields, job_toml
 from tinct_core.plan import Plan
-from tinct_core.presets import PRESETS
+from tinct_core.presets import PRESETS, offered_bases
 from tinct_core.views import job_views
 from tinct_core.wording import counted
 from tinct_web.ui import fields
@@ -66,17 +66,15 @@ class NewJobPage(Page):
         self.reset = gr.Button("Clear the form", size="sm", elem_classes="modest")
 
     def _lay_out_decisions(self) -> None:
-        def dropdown(name: str, label: str, choices: list[tuple[str, str]]) -> None:
+        def dropdown(name: str, label: str) -> None:
             marks = fields.marked(HELP[name], None)
-            self.inputs[name] = gr.Dropdown(choices, value=None, label=label, allow_custom_value=True, **marks)
+            self.inputs[name] = gr.Dropdown(value=None, label=label, allow_custom_value=True, **marks)
 
         self.markup("<h2><b>1</b> Pictures</h2>")
         self.dropped = self.markup(macro("dropzone", "datasets"))
-        dropdown(DATA, "Data set", [])
+        dropdown(DATA, "Data set")
         self.markup("<h2><b>2</b> The model to start from</h2>")
-        dropdown(
-            BASE, "Base", [(f"{each.title} · {each.example_base}", each.example_base) for each in FAMILIES.values()]
-        )
+        dropdown(BASE, "Base")
         self.markup("<h2><b>3</b> What it should learn</h2>")
         presets = [*((preset.title, name) for name, preset in PRESETS.items()), ("No preset", NO_PRESET)]
         self.inputs["preset"] = gr.Radio(presets, value=BLANK["preset"], label="Preset")
@@ -110,16 +108,14 @@ class NewJobPage(Page):
 
             gr.on(triggers, respond, [self.context, *inputs], [*parts, *inputs], js=WITH_CONTEXT, **DIRECT, **options)
 
-        checked = [self.inputs[name] for name in BLANK if name not in (FURTHER_DATA, "subject")]
-        edits = [each.blur if isinstance(each, gr.Textbox) else each.input for each in checked]
-        listen([*edits, self.inputs["subject"].input], self._edited, trigger_mode="always_last")
+        listen([self.plan.submit], self._edited, trigger_mode="multiple")
         listen([site.load], self._opened)
         listen([self.dropped.upload], self._uploaded)
         listen([self.apply.click], self._applied)
         listen([self.paste.click, self.chosen.upload], self._imported)
         listen([self.reset.click], lambda *_: self._filled(dict.fromkeys(self.inputs, "") | BLANK))
         listen([self.start.click], self._started)
-        keep = f"(...values) => tinct.keepDraft({json.dumps(list(self.inputs))}, values)"
+        keep = f"(...values) => tinct.keepDraft({json.dumps(list(self.inputs))}, values, {json.dumps(list(BLANK))})"
         gr.on([each.change for each in inputs], None, inputs, js=keep, trigger_mode="multiple")
 
     def _edited(self, texts: dict[str, str], *_: Any) -> Updates:
@@ -182,6 +178,9 @@ class NewJobPage(Page):
             (f"{each.name} · {counted(each.pictures, 'picture')} · {each.id[:4]}", DATASET_PREFIX + each.id)
             for each in self.datasets.all()
         ]
+        updates[self.inputs[BASE]]["choices"] = [
+            (each.title, each.location) for each in offered_bases(self.queue.settings)
+        ]
         return updates
 
     def _checked(self, texts: dict[str, str], refused: Sequence[Problem] = ()) -> Updates:
@@ -207,7 +206,7 @@ class NewJobPage(Page):
         for field, cause in problems:
             at[re.sub(r"\[\d+\]$", "", field)].append(cause)
         facts, settled = (
-            draft.facts(plan.manifest.base.entry if plan else None),
+            draft.facts(plan.manifest.base.entry if plan else draft.family(self.queue.access)),
             flattened(job_fields(plan.job) if plan else {}),
         )
         updates = {
@@ -236,6 +235,7 @@ class NewJobPage(Page):
                 dataset = self.datasets.summary(draft.texts[DATA].removeprefix(DATASET_PREFIX))
                 files = [entry.file for entry in self.datasets.entries(dataset.id)[:PICTURES_SHOWN]]
         return TEMPLATES.get_template("plan.html").render(
+            nonce=secrets.token_hex(4),
             check=plan.check() if plan else None,
             cautions=plan.cautions if plan else [],
             missing=[each for each in draft.missing if each not in problems],

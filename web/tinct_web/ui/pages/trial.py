@@ -27,7 +27,7 @@ class TrialPage(JobActions):
         with gr.Column(elem_classes="tools"):
             self.prompt = gr.Textbox(label="Prompt")
             with gr.Row():
-                self.checkpoint = gr.Dropdown(label="Checkpoint", allow_custom_value=True, filterable=False)
+                self.checkpoint = gr.Dropdown(label="Checkpoint", allow_custom_value=True)
                 self.strength = gr.Slider(0, 2, 1, step=0.05, label="Strength")
                 self.seed = gr.Number(0, label="Seed", precision=0)
                 self.pictures = gr.Slider(1, 8, 2, step=1, label="Pictures")

@@ -11,11 +11,34 @@ window.tinct = (() => {
 
   function context() {
     const versions = all("[data-version]").map((each) => each.dataset.version);
-    return JSON.stringify({ query: location.search, versions, draft: JSON.parse(sessionStorage[DRAFT] ?? "{}") });
+    return JSON.stringify({ query: location.search.slice(1), versions, draft: JSON.parse(sessionStorage[DRAFT] ?? "{}") });
   }
 
-  function keepDraft(names, values) {
-    if (!isLeaving) sessionStorage[DRAFT] = JSON.stringify(Object.fromEntries(names.map((name, at) => [name, values[at]])));
+  // The plan is checked anew after a pause in typing, one request at a time so that no answer overtakes another.
+  // Gradio's own `always_last` drops edits that are made while a request is under way.
+  const plan = { ask() {}, shown: null, wanted: null, isAsking: false, timer: null };
+
+  function checkPlan() {
+    if (plan.isAsking || plan.shown === plan.wanted) return;
+    Object.assign(plan, { shown: plan.wanted, isAsking: true });
+    document.querySelector("#plan").classList.add("checking");
+    plan.timer = setTimeout(planChecked, 60_000); // The request may fail.
+    plan.ask();
+  }
+
+  function planChecked() {
+    clearTimeout(plan.timer);
+    plan.isAsking = false;
+    document.querySelector("#plan").classList.remove("checking");
+    checkPlan();
+  }
+
+  function keepDraft(names, values, ofTheJob) {
+    const draft = Object.fromEntries(names.map((name, at) => [name, values[at]]));
+    if (!isLeaving) sessionStorage[DRAFT] = JSON.stringify(draft);
+    plan.wanted = JSON.stringify(ofTheJob.map((name) => draft[name] || ""));
+    clearTimeout(plan.pause);
+    plan.pause = setTimeout(checkPlan, 350);
   }
 
   function redrawn(element) {
@@ -35,6 +58,7 @@ window.tinct = (() => {
     }
     for (const button of all("[data-compare]")) button.disabled = ticked.size < 2;
     if (element.querySelector("[data-nonce]")) noticed(element.querySelector("[data-nonce]"));
+    if (element.querySelector("[data-checked]")) planChecked();
     if (element.querySelector("[data-forget-query]")) history.replaceState(null, "", withQuery({ clone: "", dataset: "" }));
     const next = element.querySelector("[data-go]");
     if (next) {
@@ -79,7 +103,8 @@ window.tinct = (() => {
     const [form, request] = [new FormData(), new XMLHttpRequest()];
     const first = files[0][0];
     const folder = files.every(([name]) => name.startsWith(`${first.split("/")[0]}/`)) && first.split("/")[0];
-    form.append("name", (folder || first.replace(/\.\w+$/, "") + (files.length > 1 ? " and others" : "")).slice(0, 190));
+    const today = `Upload of ${new Date().toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" })}`;
+    form.append("name", [...(folder || (files.length > 1 ? today : first.replace(/\.\w+$/, "")))].slice(0, 200).join(""));
     for (const [name, file] of files) form.append("files", file, name);
     [progress.hidden, problem.hidden] = [false, true];
     request.upload.onprogress = (sent) =>
@@ -186,6 +211,7 @@ window.tinct = (() => {
       trigger("upload", { files: await Promise.all([...input.files].slice(0, 8).map(base64)) });
       input.value = "";
     });
+    if (element.closest("#plan")) plan.ask = () => trigger("submit", {});
     watch("value", () => redrawn(element));
   }
 

@@ -1,0 +1,35 @@
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+@pytest.fixture
+def page(server):
+    """Chromium, on the shared server. A request to another host, a script's error or an `alert` fails the test."""
+    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH")
+    faults = []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page(base_url=server.url)
+        page.route(
+            lambda url: not url.startswith(server.url), lambda route: faults.append(route.request.url) or route.abort()
+        )
+        page.agrees = True
+
+        def answer(dialog):
+            faults.extend([dialog.message] * (dialog.type != "confirm"))
+            (dialog.accept if page.agrees else dialog.dismiss)()
+
+        page.on("dialog", answer)
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        page.on("response", lambda response: response.status >= 500 and faults.append(response.url))
+        page.set_default_timeout(30_000)
+        expect.set_options(timeout=30_000)
+        yield page
+    assert faults == []

@@ -11,7 +11,8 @@ import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
@@ -101,14 +102,16 @@ async def watch_together(server: Server, id: str) -> None:
     )
 
 
-def main() -> None:
+@contextmanager
+def tiny_service() -> Iterator[tuple[Server, dict[str, object]]]:
+    """A server on a new home, and a job of three steps for it."""
     os.environ["PATH"] += f"{os.pathsep}{find_server(Settings.from_environment().folder('tools')).parent}"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         base = tiny.save("sd15", folder / "base")
         server = Server(folder / "home", base, OMP_NUM_THREADS="1")
         try:
-            measure(server, small_job(base, upload(server.api, write_photos(folder / "photos"))))
+            yield server, small_job(base, upload(server.api, write_photos(folder / "photos")))
         finally:
             server.close()
 
@@ -139,4 +142,5 @@ def measure(server: Server, job: dict[str, object]) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tiny_service() as service:
+        measure(*service)

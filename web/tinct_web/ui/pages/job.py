@@ -89,7 +89,7 @@ def likeness_chart(report: Report, steps: int) -> Chart:
         Series("Likeness", [(each.step, each.score) for each in report.likeness]),
         Series("Copying", [(each.step, each.copying) for each in report.likeness], colour=1),
     ]
-    return Chart("Likeness and copying", series, steps, "{:.2f}".format, from_zero=True, mark=report.recommended)
+    return Chart("Likeness and copying", series, steps, "{:z.2f}".format, from_zero=True, mark=report.recommended)
 
 
 def _charts(run: SubmittedRun, steps: int) -> list[Chart]:

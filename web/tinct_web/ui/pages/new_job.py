@@ -77,7 +77,8 @@ class NewJobPage(Page):
         dropdown(BASE, "Base")
         self.markup("<h2><b>3</b> What it should learn</h2>")
         presets = [*((preset.title, name) for name, preset in PRESETS.items()), ("No preset", NO_PRESET)]
-        self.inputs["preset"] = gr.Radio(presets, value=BLANK["preset"], label="Preset")
+        help = "It sets the length, the captions and the previews. Advanced settings outrank it."
+        self.inputs["preset"] = gr.Radio(presets, value=BLANK["preset"], label="Preset", info=help)
         marks = fields.marked(HELP["subject"], None)
         self.inputs["subject"] = gr.Textbox("", label="What to call it", max_lines=1, **marks)
 
@@ -90,7 +91,7 @@ class NewJobPage(Page):
             help = "The form keeps this up to date until you edit it. Further [[data]] tables are edited here."
             self.inputs[TOML] = gr.Textbox("", label="job.toml", info=help, lines=12, max_lines=40, elem_classes="code")
             self.apply = gr.Button("Put my edits into the form")
-        with gr.Accordion("Import from kohya_ss, sd-scripts or diffusers", open=False):
+        with gr.Accordion("Import from kohya_ss or diffusers", open=False):
             self.inputs[PASTED] = gr.Textbox("", label="A config or a command line", lines=5, elem_classes="code")
             with gr.Row(equal_height=True):
                 self.paste = gr.Button("Import this text")

@@ -46,7 +46,7 @@ class TrialPage(JobActions):
         except (NotFound, Conflict):
             return gr.skip(), gr.skip()
         kept, best = run.checkpoint_folders(), run.read(Report).recommended
-        choices = [(f"Step {step:,}" + " (recommended)" * (step == best), str(step)) for step in reversed(kept)]
+        choices = [(f"Step {step:,}" + " ★" * (step == best), str(step)) for step in reversed(kept)]
         step = next((each for each in (number_in(query, "step", 0), best, *reversed(kept)) if each in kept), None)
         prompts = [each.trial.prompt for each in task_views(self.queue, run.id, 1) if each.trial]
         prompt = [*prompts, *run.job.samples.prompts, run.manifest.pictures[0].caption][0]

@@ -1,0 +1,123 @@
+"""Times the pages in Chromium: a job with 100,000 steps and 500 previews, and a data set of 5,000 pictures.
+
+uv run python -m benchmarks.pages
+"""
+
+import io
+import json
+import os
+import random
+import shutil
+import threading
+import time
+
+from playwright.sync_api import Browser, Page, sync_playwright
+
+from benchmarks.service import spread, tiny_service
+from tests.service import Server
+from tests.support import picture
+from tests.web.conftest import QUIET
+from tinct_core.jobs import SubmittedRun
+from tinct_core.likeness import Likeness
+from tinct_core.runs import Report
+
+STEPS, PROMPTS, PREVIEWS, PICTURES = 100_000, 4, 500, 5000
+WATCH = """() => new Promise((done) => {
+    let longest = 0, last = performance.now();
+    const tick = () => { longest = Math.max(longest, performance.now() - last); last = performance.now(); };
+    const timer = setInterval(tick, 10);
+    setTimeout(() => { clearInterval(timer); done(longest); }, 10000);
+})"""
+
+
+def metrics_line(step: int) -> str:
+    row = {"step": step, "loss": random.random(), "lr": 1e-4, "seconds": 0.5, "grad_norm": 0.1, "memory": 2**33}
+    return json.dumps(row) + "\n"
+
+
+def long_run(server: Server, job: dict[str, object]) -> SubmittedRun:
+    run = SubmittedRun(
+        server.home / "runs" / server.submit(job | {"samples": {"prompts": ["a"] * PROMPTS, "steps": 1}})
+    )
+    server.wait_until_ended(run.id)
+    with run.changing_state() as state:
+        state.steps = STEPS
+    run.metrics_file.write_text("".join(map(metrics_line, range(1, STEPS + 1))))
+    shutil.rmtree(run.samples)
+    run.samples.mkdir()
+    picture(1024, 1024).save(first := run.path / "preview.png")
+    steps = range(0, STEPS, STEPS * PROMPTS // PREVIEWS)
+    for step in steps:
+        for prompt in range(PROMPTS):
+            os.link(first, run.samples / f"step-{step:06d}-{prompt:02d}.png")
+    scores = [Likeness(step=step, score=step / STEPS, copying=step / STEPS) for step in steps]
+    run.write(run.read(Report).model_copy(update={"likeness": scores, "likeness_error": None}))
+    return run
+
+
+def opened(browser: Browser, server: Server, path: str, shown: str) -> Page:
+    """Five times with an empty cache, and five with the files that the last visit left."""
+    for kind in ("A first visit", "A later visit"):
+        seconds = []
+        for _ in range(5):
+            if kind == "A first visit":
+                for context in browser.contexts:
+                    context.close()
+                page = browser.new_page(base_url=server.url)
+                page.request.get(server.link, max_redirects=0)
+            page.goto("about:blank")
+            started = time.perf_counter()
+            page.goto(path, wait_until="commit")
+            page.wait_for_function("selector => document.querySelector(selector)", arg=shown)
+            seconds.append(time.perf_counter() - started)
+        print(f"{kind} to {path.partition('?')[0]}: {spread(seconds)}")
+    return page
+
+
+def watch(page: Page, run: SubmittedRun, title: str) -> None:
+    """For ten seconds, in which the run gains ten steps a second."""
+    done = threading.Event()
+
+    def grow() -> None:
+        step = sum(1 for _ in run.metrics_file.open())
+        while not done.wait(0.1):
+            with run.metrics_file.open("a") as file:
+                file.write(metrics_line(step := step + 1))
+
+    def busy() -> float:
+        return next(
+            each["value"] for each in tools.send("Performance.getMetrics")["metrics"] if each["name"] == "TaskDuration"
+        )
+
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable")
+    threading.Thread(target=grow).start()
+    before, longest = busy(), page.evaluate(WATCH)
+    done.set()
+    print(f"{title}: the main thread is {(busy() - before) / 10:.0%} busy, for at most {longest:.0f} ms at once")
+
+
+def measure(browser: Browser, server: Server, job: dict[str, object]) -> None:
+    run = long_run(server, job)
+    page = opened(browser, server, f"/job?id={run.id}", "#curves polyline")
+    watch(page, run, "While it grows")
+    page.get_by_text("Show all").last.click()
+    page.wait_for_function(f"document.querySelectorAll('#previews img').length == {PREVIEWS}")
+    watch(page, run, "With all previews shown")
+
+    def jpeg(seed: int) -> bytes:
+        picture(1024, 768, seed).save(file := io.BytesIO(), "JPEG")
+        return file.getvalue()
+
+    files = [("files", (f"{number}.jpg", jpeg(number))) for number in range(PICTURES)]
+    id = server.api.post("/api/v1/datasets", files=files).json()["id"]
+    page, started = opened(browser, server, f"/dataset?id={id}", ".gallery .tile"), time.perf_counter()
+    page.get_by_label("Caption of 0.jpg").fill("a caption")
+    page.keyboard.press("Enter")
+    page.get_by_text("Saved.").wait_for()
+    print(f"Typing and saving a caption: {time.perf_counter() - started:.2f} s")
+
+
+if __name__ == "__main__":
+    with tiny_service() as service, sync_playwright() as playwright:
+        measure(playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET), *service)

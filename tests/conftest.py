@@ -1,8 +1,12 @@
 """Fixtures for all tests. Nothing here imports Redis or Gradio at the top: the `gpu` tests run without them."""
 
+import atexit
 import functools
+import gc
 import os
+import shutil
 import signal
+import tempfile
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,7 +18,8 @@ from tinct_core.settings import Settings
 
 # Set here, before another conftest imports the libraries that read them.
 os.environ["HF_HUB_OFFLINE"] = "1"
-os.environ["HF_HUB_CACHE"] = os.path.join(os.devnull, "none")  # noqa: PTH118 (whatever this machine has downloaded)
+os.environ["HF_HOME"] = tempfile.mkdtemp()  # Or what this machine has downloaded would decide what tests do.
+atexit.register(shutil.rmtree, os.environ["HF_HOME"], ignore_errors=True)
 os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from more, and several tests run at a time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process that a test starts would compile Tinct anew.
 
@@ -39,6 +44,12 @@ def pytest_configure(config):
         del os.environ[name]
     # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_runtest_setup():
+    """The engine collects garbage several times in a run, and would walk through all that earlier tests imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -124,10 +135,15 @@ def queue(settings, redis_on_path):
 
 
 @pytest.fixture
-def app(queue):
-    from tinct_web.app import create_app
+def app(queue, monkeypatch):
+    """Without the pages, which take a second to build."""
+    import gradio
 
-    return create_app(queue.settings, "a-token")
+    from tinct_web import app
+
+    with monkeypatch.context() as patch:
+        patch.setattr(app, "build_site", lambda *_: gradio.Blocks(analytics_enabled=False))
+        return app.create_app(queue.settings, "a-token")
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.cautions, *summary(self.findings)]
+        return [*summary(self.findings), *self.cautions]
 
     def check(self) -> Check:
         def images(pictures: list[Picture]) -> list[CheckedImage]:

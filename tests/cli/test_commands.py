@@ -76,6 +76,7 @@ def test_an_output_that_is_unwritable_or_holds_other_files_is_refused(bases, pho
     assert job.read_text() == before
 
 
+@pytest.mark.exhaustive  # tests/worker/test_faults.py does so through the queue.
 def test_a_run_killed_mid_epoch_and_started_again_ends_bit_identical(bases, photos, tmp_path):
     fields = small_job(
         bases("sd15"),

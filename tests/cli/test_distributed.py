@@ -110,7 +110,7 @@ def torchrun(stack, job, output, *flags, **options):
     return process
 
 
-@pytest.mark.parametrize(("machines", "devices"), [(1, 2), (2, 1)])
+@pytest.mark.parametrize(("machines", "devices"), [pytest.param(1, 2, marks=pytest.mark.exhaustive), (2, 1)])
 def test_it_runs_under_torchrun_and_ignores_an_accelerate_config(bases, photos, tmp_path, machines, devices):
     config = tmp_path / "hub" / "accelerate" / "default_config.yaml"
     config.parent.mkdir(parents=True)

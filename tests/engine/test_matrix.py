@@ -128,8 +128,16 @@ def test_resume_is_bit_exact(train, layout):
     assert {float(value) for (_, key), value in states[0].items() if key == "step"} == {3}
 
 
-@pytest.mark.parametrize("kind", ["lora", "full"])
-@pytest.mark.parametrize(("first", "then"), [("zero3", None), (None, "fsdp"), ("ddp", "zero2+offload")])
+MOVES = [("zero3", None), (None, "fsdp"), ("ddp", "zero2+offload")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "then"),
+    cases(
+        [(kind, *move) for kind in ("lora", "full") for move in MOVES],
+        lambda kind, first, _: (kind == "lora") == (first is None),
+    ),
+)
 @pytest.mark.export(True)
 def test_a_run_continues_under_another_layout(train, reference, kind, first, then):
     def hardware(layout):

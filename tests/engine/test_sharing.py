@@ -11,6 +11,8 @@ from tests.hub import WRITE_TOKEN
 from tinct_core.engine import trackers
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export import export_kept
+from tinct_core.engine.hardware import HOST
+from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.update import Updater
 from tinct_core.errors import Failure, Refusal
 from tinct_core.runs import Report
@@ -19,7 +21,7 @@ from tinct_core.runs import Report
 def test_a_kept_checkpoint_gives_the_file_of_a_run_that_ended_there(train):
     run = train(train={"checkpoint_every": 2})
     report = run.read(Report)
-    export_kept(run, Checkpoint(run.checkpoint_folders()[2]))
+    export_kept(run, Checkpoint(run.checkpoint_folders()[2]), ModelFiles.fetch(run.manifest.base, run.job.model), HOST)
     file = run.exports / "step-000002" / "model.safetensors"
     assert identical(load_file(file), adapter(train(train={"steps": 2})))
     assert safe_open(file, "pt").metadata()["ss_steps"] == "2"

@@ -41,9 +41,20 @@ def routes_of(app, prefix=""):
             yield from ((method, path) for method in route.methods or [None])
 
 
-def test_every_route_of_the_live_app_is_closed_but_health_and_sign_in(app, stranger, server):
-    routes = {*routes_of(app), ("GET", "/login"), ("GET", "/healthz/../config"), ("OPTIONS", JOBS)}
-    assert {("POST", "/gradio_api/upload"), ("GET", "/docs"), ("GET", "/metrics"), ("DELETE", f"{JOBS}/x")} < routes
+def test_every_route_of_the_live_app_is_closed_but_health_and_sign_in(queue, stranger, server):
+    routes = {
+        *routes_of(create_app(queue.settings, "a-token")),
+        ("GET", "/login"),
+        ("GET", "/healthz/../config"),
+        ("OPTIONS", JOBS),
+    }
+    assert {
+        ("POST", "/gradio_api/upload"),
+        ("GET", "/job"),
+        ("GET", "/docs"),
+        ("GET", "/metrics"),
+        ("DELETE", f"{JOBS}/x"),
+    } < routes
     assert len(routes) > 100
     with httpx2.Client(base_url=server.url) as client:
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer"}, {"Accept": "text/html"}):
@@ -124,7 +135,7 @@ def test_gradio_stores_serves_and_fetches_no_file_even_with_the_token(server):
         for route in (f"file={url}", f"proxy={url}", f"file={server.home}/secrets/token"):
             assert api.get(f"/gradio_api/{route}").status_code == 404
         event = {"fn_index": 0, "session_hash": "a", "data": [{"path": url, "meta": {"_type": "gradio.FileData"}}]}
-        assert api.post("/gradio_api/queue/join", json=event).status_code == 422
+        assert api.post("/gradio_api/run/predict", json=event).status_code == 422
         for job in ({"model": {"base": url}}, {"data": [{"path": url}]}):
             assert api.post(JOBS, json={"model": {"base": url}, "data": [{"path": url}]} | job).status_code == 422
         site.shutdown()

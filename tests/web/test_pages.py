@@ -57,7 +57,7 @@ def test_from_signing_in_to_a_lora_that_diffusers_loads(page, server, bases, tmp
     page.get_by_label("Base", exact=True).fill(str(bases("sd15")))
     page.get_by_label("What to call it").fill("sks toy")
     expect(page.locator("#plan")).to_contain_text(f"caption is “sks toy, {MARKUP}”")
-    page.get_by_text("Advanced settings").click()
+    page.get_by_role("button", name="Advanced settings").click()
     set_option(page, "Training", "train.steps", "150")
     page.get_by_label("train.batch_size").fill("1")
     set_option(page, "Previews", "samples.steps", "1")
@@ -114,7 +114,7 @@ def test_a_refused_job_keeps_what_was_typed_and_a_failed_one_says_why(page, serv
     expect(page.locator(".wrong")).to_contain_text(["<img src=x onerror"])
     assert page.locator(".wrong :is(a, em, img)").count() == 0
     page.get_by_label("Base", exact=True).fill(str(bases("sd15")))
-    page.get_by_text("Advanced settings").click()
+    page.get_by_role("button", name="Advanced settings").click()
     set_option(page, "Previews", "samples.prompts", "[]")
     set_option(page, "Training", "train.steps", "many")
     page.get_by_label("train.learning_rate").fill("1e-12")

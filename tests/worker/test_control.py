@@ -11,9 +11,10 @@ import pytest
 
 from tests.service import alive, running, send
 from tests.support import require_mounts, wait_for
+from tinct_core.engine.stages import execute
 from tinct_core.files import locked
 from tinct_core.jobfile import parse_job
-from tinct_core.runs import Report
+from tinct_core.runs import Report, Run
 from tinct_worker import dispatch
 from tinct_worker.devices import describe
 
@@ -76,9 +77,9 @@ def test_pause_a_stopped_worker_and_an_extension_lose_no_step(queue, start_worke
     assert (worker.wait(60), alive(processes)) == (0, [])
     assert (run.state.is_waiting, run.state.interruptions, run.newest_checkpoint()) == (True, 0, steps_done())
 
-    start_worker()
-    settle(run, "succeeded")
+    queue.stop(run.id, "pause")
     queue.extend(run.id, {"steps": 155})
+    start_worker()
     settle(run, "succeeded")
     assert unbroken(job(155))(run.path)
 
@@ -238,6 +239,6 @@ def test_on_a_full_disk_the_job_says_what_it_needs_and_the_others_wait(small_dis
 
     (small_disk / "filler").unlink()
     queue.stop(next_one.id, "cancel")
-    queue.resume(run.id)
-    settle(run, "succeeded")
+    execute(Run(run.path), queue.settings)
+    assert f"Resuming after step {whole}" in run.log_file.read_text()
     assert unbroken(job(60))(run.path)

@@ -117,7 +117,7 @@ class Storm:
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_short(start_server, job, unbroken, tmp_path, moment):
     equals_unbroken, storm = unbroken(job(150)), Storm(start_server, tmp_path, MOMENTS.index(moment))
-    parts = [part for part in PARTS if part != ("slot" if moment == "training" else "")]
+    parts = [part for part in PARTS if part != "slot"]  # Its death is the supervisor's too.
     for part in storm.chance.sample(parts, len(parts)):
         storm.strike(job(150), part, moment)
     storm.calm()

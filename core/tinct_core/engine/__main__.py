@@ -1,5 +1,6 @@
 """`python -m tinct_core.engine RUN TOPOLOGY`, as started by a supervisor that holds the run's lock."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from tinct_core.settings import Settings
 from tinct_core.topology import Topology
 
 
-def main(folder: str, topology: str) -> None:
+def main(folder: str, topology: str) -> int:
     run, settings = Run(Path(folder)), Settings.from_environment()
     try:
         if run.is_task:
@@ -22,8 +23,11 @@ def main(folder: str, topology: str) -> None:
         else:
             execute(run, settings, TypeAdapter(Topology).validate_json(topology))
     except (Failure, Refusal, Stopped) as error:
-        sys.exit(getattr(error, "EXIT_STATUS", 1))  # The cause is in the log and the report.
+        return getattr(error, "EXIT_STATUS", 1)  # The cause is in the log and the report.
+    return 0
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    status = main(*sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(status)  # Unloading the libraries would keep the devices from the next job for another second.

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from tinct_core.access import Access
 from tinct_core.data.buckets import apply_crop
-from tinct_core.data.review import summary
 from tinct_core.errors import Refusal
 from tinct_core.jobfile import job_toml, load_job
 from tinct_core.plan import Check, CheckedImage, Plan, make_plan
@@ -65,8 +64,7 @@ def _summary(plan: Plan, check: Check) -> str:
     for kind in dict.fromkeys(each.kind for each in check.findings):
         found = [f"{each.file} {each.message}" for each in check.findings if each.kind == kind]
         lines += [f"{kind.capitalize()} ({len(found)}):", *_some(found)]
-    listed = summary(check.findings)
-    lines += [f"Warning: {warning}" for warning in check.warnings if warning not in listed]
+    lines += [f"Warning: {warning}" for warning in plan.cautions]
     return "\n".join([*lines, "", "With its defaults, the job is:", "", job_toml(plan.job)])
 
 

@@ -58,12 +58,13 @@ class Plan:
     paths: dict[str, Path]
     """Where each file that the run keeps a copy of was read, by its hash."""
     findings: list[Finding]
-    cautions: list[str]
-    """About the base and the job as a whole."""
+    warnings: list[str]
 
     @property
-    def warnings(self) -> list[str]:
-        return [*summary(self.findings), *self.cautions]
+    def cautions(self) -> list[str]:
+        """The warnings that do not sum up `findings`."""
+        summed_up = summary(self.findings)
+        return [warning for warning in self.warnings if warning not in summed_up]
 
     def check(self) -> Check:
         def images(pictures: list[Picture]) -> list[CheckedImage]:
@@ -140,7 +141,7 @@ def make_plan(request: Job, access: Access) -> Plan:
     )
     job = settle(request, manifest)
     findings = review(sources, _token_limits(job, base))
-    return Plan(job, manifest, paths, findings, [*warnings, *warnings_about(job, manifest)])
+    return Plan(job, manifest, paths, findings, [*warnings, *summary(findings), *warnings_about(job, manifest)])
 
 
 def _token_limits(job: Job, base: Base) -> list[TokenLimit]:

@@ -1,7 +1,7 @@
 """From three decisions (pictures, a base, and what to call the subject) and a preset to a job."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -34,6 +34,15 @@ class Preset:
     kept_checkpoints: int = PREVIEWS
 
 
+OBJECT = Preset(
+    "Object or pet",
+    "sks dog",
+    "a photo of {}",
+    ("a photo of {} on a beach", "a watercolour of {}"),
+    {"kind": "lora"},
+    views=100,
+    steps=(500, 1500),
+)
 PRESETS = {
     "person": Preset(
         "Person",
@@ -44,15 +53,7 @@ PRESETS = {
         views=150,
         steps=(600, 2000),
     ),
-    "object": Preset(
-        "Object or pet",
-        "sks dog",
-        "a photo of {}",
-        ("a photo of {} on a beach", "a watercolour of {}"),
-        {"kind": "lora"},
-        views=100,
-        steps=(500, 1500),
-    ),
+    "object": OBJECT,
     "style": Preset(
         "Style",
         "zwx style",
@@ -62,16 +63,8 @@ PRESETS = {
         views=80,
         steps=(1000, 3000),
     ),
-    "full": Preset(
-        "Full fine-tune",
-        "sks dog",
-        "a photo of {}",
-        ("a photo of {} on a beach", "a watercolour of {}"),
-        {"kind": "full"},
-        views=100,
-        steps=(500, 5000),
-        kept_checkpoints=1,  # Each is tens of gigabytes. The recommended one is kept besides.
-    ),
+    # Each checkpoint is tens of gigabytes. The recommended one is kept besides.
+    "full": replace(OBJECT, title="Full fine-tune", method={"kind": "full"}, steps=(500, 5000), kept_checkpoints=1),
 }
 
 

@@ -99,7 +99,8 @@ class JobQueue:
         """A running job keeps that status until its processes are gone."""
         with self._changing(id) as (run, state):
             state.ask(request)
-        run.end_lost_shares()  # There may be no worker left to notice.
+        with suppress(Conflict):
+            run.end_lost_shares()  # There may be no worker left to notice.
         return run
 
     def resume(self, id: str, hardware: Mapping[str, Any] | None = None) -> SubmittedRun:

@@ -144,8 +144,12 @@ class Run:
             self.record_file(kind).unlink(missing_ok=True)
         with atomic_folder(self.pictures, self.scratch) as folder:
             for digest, source in plan.paths.items():
-                if sha256(shutil.copyfile(source, folder / digest)) != digest:
-                    raise Refusal.of(source.name, "changed while it was being read; try again")
+                try:
+                    is_same = sha256(shutil.copyfile(source, folder / digest)) == digest
+                except FileNotFoundError:
+                    is_same = False
+                if not is_same:
+                    raise Refusal.of(source.name, "was changed or removed while it was being read; try again")
         self.save_job(plan.job)
         self.manifest = plan.manifest
         write_text(self.manifest_file, plan.manifest.model_dump_json())

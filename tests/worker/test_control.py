@@ -15,6 +15,7 @@ from tinct_core.engine.stages import execute
 from tinct_core.files import locked
 from tinct_core.jobfile import parse_job
 from tinct_core.runs import Report, Run
+from tinct_core.scheduling.line import Line
 from tinct_worker import dispatch
 from tinct_worker.devices import describe
 
@@ -68,7 +69,7 @@ def test_pause_a_stopped_worker_and_an_extension_lose_no_step(queue, start_worke
     settle(run, "paused")
     paused_at = steps_done()
     assert run.newest_checkpoint() == queue.view(run).step == paused_at
-    assert (running(worker, "tinct_core.engine"), queue.line().users) == ([], {})
+    assert (running(worker, "tinct_core.engine"), Line.now(queue.jobs, queue.machines).users) == ([], {})
 
     queue.resume(run.id, {"gradient_checkpointing": False})
     wait_for(lambda: steps_done() > paused_at)

@@ -32,14 +32,12 @@ def main(folder: Path) -> None:
     for subject in sorted(path for path in folder.iterdir() if path.is_dir()):
         photos = [decode_small(path, 1024) for path in list_folder("photos", subject).pictures]
         own, copied = (torch.stack([embed(each) for each in group]) for group in (photos, map(copy_of, photos)))
-        copies.append((own * copied).sum(1).mean().item())
-        others.append((own @ own.T).fill_diagonal_(0).max(1).values.mean().item())
-    for name, means in (("its own copy", copies), ("the nearest other photo", others)):
-        least, median, most = np.percentile(means, [0, 50, 100])
-        above = sum(mean >= COPY for mean in means)
-        print(
-            f"To {name}: {least:.3f} to {most:.3f}, median {median:.3f}; {above} of {len(means)} subjects reach {COPY}"
-        )
+        copies += (own * copied).sum(1).tolist()
+        others += (own @ own.T).fill_diagonal_(0).max(1).values.tolist()
+    for name, values in (("its own copy", copies), ("the nearest other photo", others)):
+        least, median, most = np.percentile(values, [0, 50, 100])
+        above = sum(value >= COPY for value in values)
+        print(f"To {name}: {least:.3f} to {most:.3f}, median {median:.3f}; {above} of {len(values)} reach {COPY}")
 
 
 if __name__ == "__main__":

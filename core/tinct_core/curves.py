@@ -1,6 +1,8 @@
 """A run's metrics as curves of few points, however long the run."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -46,10 +48,15 @@ class _Table:
                     pieces = [self._rows[:0]]
                 if not lines:
                     break
-                rows = from_json(f"[{','.join(lines)}]")
-                pieces.append(np.array([[row.get(name) for name in COLUMNS] for row in rows], dtype=float))
+                pieces.append(np.array(list(_numbers(lines)), dtype=float).reshape(-1, len(COLUMNS)))
             self._rows = np.concatenate(pieces)
             return self._rows
+
+
+def _numbers(lines: list[str]) -> Iterator[list[float | None]]:
+    for line in lines:
+        with suppress(ValueError):  # A power cut or a full disk can leave a broken one.
+            yield list(map(from_json(line).get, COLUMNS))
 
 
 _table = lru_cache(maxsize=32)(_Table)

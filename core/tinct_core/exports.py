@@ -1,5 +1,6 @@
 """A kept checkpoint as a usable file, made by a short-lived engine process."""
 
+import re
 import shutil
 import subprocess
 from contextlib import suppress
@@ -37,6 +38,12 @@ def export_checkpoint(run: Run, step: int, settings: Settings) -> list[Artifact]
     return run.artifacts((f"{run.exports.name}/{checkpoint.name}",))
 
 
+def download_name(artifact: str) -> str:
+    """The files of a run's exports are all named alike, so outside it they carry their step."""
+    found = re.fullmatch(r"exports/step-0*(\d+)/([^/]+?)((\.diffusers)?\.safetensors)", artifact)
+    return f"{found[2]}-step-{found[1]}{found[3]}" if found else artifact.rpartition("/")[2]
+
+
 class KeptCheckpoint(BaseModel):
     step: int
     recommended: bool
@@ -48,12 +55,12 @@ class KeptCheckpoint(BaseModel):
 def kept_checkpoints(run: Run) -> list[KeptCheckpoint]:
     """Those that are kept, and those of which an export is."""
     exported = {int(path.name.removeprefix("step-")): path for path in run.exports.glob("step-*")}
-    recommended, found = run.read(Report).recommended, []
+    recommended, found = run.read_or_new(Report).recommended, []
     for step in sorted({*run.checkpoint_folders(), *exported}):
         files, verified = [], False
         if folder := exported.get(step):
             files = run.artifacts((f"{run.exports.name}/{folder.name}",))
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, ValueError):
                 verified = not Verification.model_validate_json((folder / VERIFICATION).read_bytes()).problems
         found.append(KeptCheckpoint(step=step, recommended=step == recommended, files=files, verified=verified))
     return found

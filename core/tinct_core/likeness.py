@@ -14,7 +14,7 @@ class Likeness(BaseModel):
     score: float
     """The mean similarity of the previews to the training pictures."""
     copying: float
-    """The mean similarity of each preview to its nearest training picture."""
+    """The similarity of the nearest pair of a preview and a training picture. One copy is enough."""
 
 
 def recommend(scores: Sequence[Likeness]) -> int | None:

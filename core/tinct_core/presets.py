@@ -9,12 +9,14 @@ from pydantic import BaseModel, Field
 from tinct_core.access import Access
 from tinct_core.caches import using_cache
 from tinct_core.catalog import FAMILIES
-from tinct_core.job import Data
+from tinct_core.data.kohya import concept_of
+from tinct_core.flat import with_options
+from tinct_core.job import Job
+from tinct_core.jobfile import parse_job
 from tinct_core.options import Section
 from tinct_core.settings import Settings
 from tinct_core.values import Location, Prompt
 
-BATCH_SIZE = 4
 PREVIEWS = 10
 
 
@@ -31,7 +33,6 @@ class Preset:
     """Of each picture."""
     steps: tuple[int, int]
     """The least and the most."""
-    kept_checkpoints: int = PREVIEWS
 
 
 OBJECT = Preset(
@@ -63,8 +64,7 @@ PRESETS = {
         views=80,
         steps=(1000, 3000),
     ),
-    # Each checkpoint is tens of gigabytes. The recommended one is kept besides.
-    "full": replace(OBJECT, title="Full fine-tune", method={"kind": "full"}, steps=(500, 5000), kept_checkpoints=1),
+    "full": replace(OBJECT, title="Full fine-tune", method={"kind": "full"}, steps=(500, 5000)),
 }
 
 
@@ -93,23 +93,37 @@ class Decisions(Section):
     subject: Prompt = Field(max_length=200)
     """What to call it in prompts: a rare word, then what it is, such as `sks dog`."""
     preset: Literal["person", "object", "style", "full"] = "object"
-    steps: int | None = Field(default=None, ge=1, le=10_000_000)
-    """Default: by the number of pictures."""
+    options: dict[str, Any] = {}
+    """Options that outrank the preset's, by their dotted names. The rest follows them."""
 
 
-def preset_fields(decisions: Decisions, access: Access) -> dict[str, Any]:
-    """The job, as a job file has it."""
+def preset_job(decisions: Decisions, access: Access) -> Job:
     preset, subject = PRESETS[decisions.preset], decisions.subject
-    with using_cache(access.settings):
-        pictures = len(access.list_source("data[0]", Data(path=decisions.data)).pictures)
-    least, most = preset.steps
-    steps = decisions.steps or min(max(round(preset.views * pictures // BATCH_SIZE, -2), least), most)
-    every = max(1, steps // PREVIEWS)
-    return {
+    is_full = decisions.options.get("method.kind", preset.method["kind"]) == "full"
+    fields = {
         "name": re.sub(r"\W+", "-", subject).strip("-")[:48] or "model",
         "model": {"base": decisions.base},
         "data": [{"path": decisions.data, "prompt": preset.caption.format(subject), "trigger": subject}],
-        "method": dict(preset.method),
-        "train": {"steps": steps, "checkpoint_every": every, "keep_checkpoints": preset.kept_checkpoints},
-        "samples": {"prompts": [each.format(subject) for each in (preset.caption, *preset.scenes)], "every": every},
+        "method": {"kind": "full"} if is_full else preset.method,
+        # A full model's checkpoint is tens of gigabytes. The recommended one is kept besides.
+        "train": {"keep_checkpoints": 1 if is_full else PREVIEWS},
+        "samples": {"prompts": [each.format(subject) for each in (preset.caption, *preset.scenes)]},
     }
+    job = parse_job(with_options(fields, decisions.options))
+    steps = job.train.steps or _steps(job, preset, access)
+    every = max(1, steps // PREVIEWS)
+    timing = {"train.checkpoint_every": every, "samples.every": every} | (
+        {} if job.train.epochs else {"train.steps": steps}
+    )
+    return parse_job(with_options(fields, timing | decisions.options))
+
+
+def _steps(job: Job, preset: Preset, access: Access) -> int:
+    source, (least, most) = job.data[0], preset.steps
+    with using_cache(access.settings):
+        listing = access.list_source("data[0]", source)
+    if job.train.epochs:
+        concepts = (concept_of(path, listing.root) for path in listing.pictures)
+        views = sum(source.repeats if source.repeats != "auto" else each.repeats if each else 1 for each in concepts)
+        return job.train.epochs * views // job.train.batch_size
+    return min(max(round(preset.views * len(listing.pictures) // job.train.batch_size, -2), least), most)

@@ -40,6 +40,8 @@ ARTIFACTS = (
     "tensorboard",
 )
 
+VERIFIED = "**Verified.**"
+"""How a line of the model card begins if the model passed."""
 VERIFICATION = ".verification.json"
 """In the folder of a kept checkpoint's export."""
 
@@ -231,8 +233,9 @@ class Run:
     def metrics(self) -> Iterator[dict[str, Any]]:
         if self.metrics_file.exists():
             with self.metrics_file.open("rb") as lines:
-                # The last line may be half written.
-                yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+                for line in lines:
+                    with suppress(ValueError):  # Half written just now, or by a power cut or on a full disk.
+                        yield json.loads(line)
 
     def artifact_file(self, path: str) -> Path | None:
         """The file of a path that `artifacts` would list."""

@@ -9,10 +9,11 @@ from pydantic import BaseModel
 from tinct_core.checkpoint_index import is_whole
 from tinct_core.errors import Conflict, NotFound
 from tinct_core.files import remove_folder, size_of
-from tinct_core.jobs import UNREADABLE, Jobs, SubmittedRun
+from tinct_core.jobs import TASK, UNREADABLE, Jobs, SubmittedRun
 from tinct_core.runs import Report
 from tinct_core.scheduling.state import ACTIVE, ENDED
 from tinct_core.settings import Settings
+from tinct_core.tasks import Task
 
 DAY = 24 * 3600
 
@@ -64,7 +65,16 @@ def clear_checkpoints(run: SubmittedRun, *, everything: bool = False) -> int:
 
 
 def remove_leftovers(settings: Settings) -> None:
-    """Uploads and deletions that a crash cut short."""
+    """Uploads and deletions that a crash cut short, and the captionings of data sets that are gone."""
+    jobs = Jobs(settings)
+    for id in jobs.ids(TASK):
+        with suppress(NotFound, *UNREADABLE):
+            task = jobs.get(id)
+            is_orphan = not any(
+                (settings.home / kind / task.read(Task).subject).exists() for kind in ("runs", "datasets")
+            )
+            if is_orphan and task.state.status in ENDED:
+                remove_folder(task.path, jobs.root)
     for partial in (each for name in ("runs", "datasets") for each in settings.folder(name).glob(".*.partial")):
         with suppress(FileNotFoundError):
             if time.time() - partial.stat().st_mtime > DAY:

@@ -22,7 +22,7 @@ class TaskView(JobView):
 
 
 def submit_try(queue: JobQueue, run: SubmittedRun, trial: Try) -> SubmittedRun:
-    kept, best = run.checkpoint_folders(), run.read(Report).recommended
+    kept, best = run.checkpoint_folders(), run.read_or_new(Report).recommended
     if not kept:
         raise Conflict(f"job {run.id} has no checkpoint to try")
     step = trial.checkpoint or (best if best in kept else None) or max(kept)

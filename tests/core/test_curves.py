@@ -23,6 +23,10 @@ def test_a_long_run_is_averaged_down_and_followed_as_it_grows_or_is_rewritten(tm
         file.write('0001, "loss": 1, "validation_loss": 7}\n')
     assert curves(run).validation_loss == [(20_001, 7)]
 
+    with run.metrics_file.open("a") as file:
+        file.write('\0\0{"st\n{"step": 20002, "loss": 1, "validation_loss": 8}\n')
+    assert curves(run).validation_loss[-1] == (20_002, 8) == (list(run.metrics())[-1]["step"], 8)
+
     for count in (3, 0, 2):
         write_text(run.metrics_file, lines(range(1, count + 1), lambda step: 9))
         assert curves(run).loss == [(step, 9) for step in range(1, count + 1)]

@@ -17,9 +17,10 @@ from tinct_core.engine.errands import perform
 from tinct_core.engine.scoring import Embedder, Scorer
 from tinct_core.engine.stages import execute
 from tinct_core.errors import Conflict
-from tinct_core.exports import kept_checkpoints
+from tinct_core.exports import download_name, kept_checkpoints
 from tinct_core.jobfile import parse_job
 from tinct_core.runs import Report, Run
+from tinct_core.storage import remove_leftovers
 from tinct_core.task_queue import submit_captioning, submit_try, task_views
 from tinct_core.tasks import Try
 
@@ -47,7 +48,7 @@ def test_each_preview_is_scored_once_also_across_a_resume_and_training_is_not_ch
     )
     similarity, scores = previews @ pictures.T, run.read(Report).likeness
     assert [each.step for each in scores] == [0, 1, 2, 3]
-    expected = similarity.mean().item(), similarity.amax(1).mean().item()
+    expected = similarity.mean().item(), similarity.max().item()
     assert (scores[-1].score, scores[-1].copying) == pytest.approx(expected, abs=1e-4)
     assert scores[-1].copying > scores[-1].score + 1e-3
     assert identical(weights(run), weights(train()))
@@ -74,7 +75,7 @@ def test_the_recommended_checkpoint_is_saved_never_pruned_and_exported(train, sc
         (3, True, True),
         (6, False, False),
     ]
-    assert (run.exports / "step-000003" / "model.safetensors").exists()
+    assert download_name(kept_checkpoints(run)[0].files[-1].path) == "model-step-3.safetensors"
 
 
 @pytest.fixture
@@ -149,3 +150,10 @@ def test_captions_are_written_by_a_queued_task(queue, photos, tmp_path):
     assert queue.view(task).position == 1
     perform(Run(task.path), queue.settings)
     assert [entry.author for entry in datasets.entries(dataset.id)] == ["person", "model"]
+    queue.stop(task.id, "cancel")
+    for is_deleted in (False, True):
+        remove_leftovers(queue.settings)
+        assert task.path.exists() != is_deleted
+        if not is_deleted:
+            assert queue.view(task).step == 1
+            datasets.delete(dataset.id)

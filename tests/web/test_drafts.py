@@ -33,6 +33,33 @@ def test_more_pictures_make_a_longer_job(api, bases, tmp_path):
     assert (job["train"]["steps"], job["samples"]["every"]) == (1000, 100)
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"method.kind": "full"}, (1000, 100, 1)),
+        ({"train.epochs": 4000, "data[0].repeats": 2}, (None, 1000, 10)),
+        ({"train.steps": 20, "samples.every": 7}, (20, 7, 10)),
+    ],
+)
+def test_a_preset_follows_the_options_that_outrank_it(api, photos, options, expected):
+    decisions = {"data": upload(api, photos), "base": "a/b", "subject": "zwx", "preset": "style", "options": options}
+    job = api.post(f"{JOBS}/draft", json=decisions).json()["job"]
+    assert (job["train"].get("steps"), job["samples"]["every"], job["train"]["keep_checkpoints"]) == expected
+    assert ("rank" in job["method"]) == (job["method"]["kind"] != "full")
+
+
+def test_the_forms_sweep_applies_the_preset_to_each_value(queue, photos):
+    texts = {DATA: str(photos), BASE: "a/b", "subject": "zwx", "setting": "train.steps", "values": "20\n\n5000"}
+    jobs = Draft(BLANK | texts | {"train.epochs": "3"}).jobs(queue.access)
+    assert [(job.name, job.samples.every) for job in jobs] == [("zwx-steps-20", 2), ("zwx-steps-5000", 500)]
+
+
+def test_a_damaged_summary_loses_no_data_set(api, queue, photos):
+    id = upload(api, photos).removeprefix("dataset:")
+    (queue.settings.home / "datasets" / id / "dataset.json").write_text("")
+    assert [(each["id"], each["pictures"]) for each in api.get("/api/v1/datasets").json()["items"]] == [(id, 5)]
+
+
 def test_a_sweep_queues_all_its_jobs_or_none_and_they_can_be_compared(api, bases, photos):
     def sweep(setting, values):
         return api.post(f"{JOBS}/sweep", json={"job": job, "setting": setting, "values": values})
@@ -105,4 +132,4 @@ def test_the_form_has_every_option_and_shows_those_that_apply(queue, bases, phot
     assert "train.optimizer_args.d0" in shown(**{"train.optimizer": "prodigy"})
     assert queue.plan(Draft(texts | {"method.kind": "full", "train.epochs": "2"}).job(queue.access)).check().steps == 3
     with pytest.raises(Refusal, match="values"):
-        Draft(texts | {"setting": "seed"}).jobs(Draft(texts).job(queue.access))
+        Draft(texts | {"setting": "seed"}).jobs(queue.access)

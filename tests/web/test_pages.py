@@ -156,7 +156,7 @@ def test_a_job_is_imported_edited_as_a_file_swept_reordered_and_deleted(page, se
     file.fill(re.sub(r"\[hardware\][^\[]*", "", text) + "\n[hardware]\ndevices = 2\n")
     press(page, "Start training")
     expect(page.locator("#plan")).to_contain_text("has edits that are not in the form")
-    press(page, "Put my edits into the form")
+    press(page, "Replace the form with this file")
     expect(page.locator("#plan")).to_contain_text("Runs on 2 devices")
     page.get_by_text("Try several values").click()
     page.get_by_label("Setting", exact=True).fill("method.rank")
@@ -190,6 +190,10 @@ def test_a_job_is_imported_edited_as_a_file_swept_reordered_and_deleted(page, se
     expect(page.get_by_text("There is no job")).to_be_visible()
     page.goto(f"/?clone={other}")
     expect(page.locator("#plan")).to_contain_text("LoRA of rank 2")
+    page.get_by_label("Object or pet").check()
+    page.get_by_label("What to call it").fill("zwx teapot")
+    expect(page.locator("#plan")).to_contain_text("caption is “zwx teapot, sks toy")
+    expect(page.locator("#plan")).to_contain_text("Takes 500 steps")
 
 
 def test_a_caption_stays_with_its_picture_while_the_gallery_changes(page, server, photos):
@@ -203,7 +207,15 @@ def test_a_caption_stays_with_its_picture_while_the_gallery_changes(page, server
     server.api.post(f"/api/v1/datasets/{id}/pictures/remove", json={"files": ["0.png"]})
     expect(page.locator(".gallery .tile")).to_have_count(4)
     page.keyboard.type(" typed\n")
-    wait_for(lambda: captions()["2.png"] == "half typed")
+    expect(page.locator(".notice")).to_have_text("Saved.")
+    assert captions()["2.png"] == "half typed"
+
+    page.get_by_label("Caption of 1.png").press_sequentially("x")
+    page.keyboard.press("Backspace")
+    page.route("**/captions", lambda route: route.abort(), times=1)  # As when the server is away for a moment.
+    page.get_by_label("Caption of 3.png").fill("typed twice")
+    page.keyboard.press("Enter")
+    wait_for(lambda: page.wait_for_timeout(100) or captions()["3.png"] == "typed twice")
 
     page.get_by_text("Edit all captions").click()
     page.get_by_role("tab", name="Find and replace").click()
@@ -217,7 +229,8 @@ def test_a_caption_stays_with_its_picture_while_the_gallery_changes(page, server
     expect(page.locator(".notice")).to_have_text("Changed 4 captions.")
     page.get_by_label("Remove 4.png").click()
     expect(page.locator(".gallery .tile")).to_have_count(3)
-    assert captions() == {"1.png": "zwx, sks toy, view 1", "2.png": "zwx, half done", "3.png": "zwx, sks toy, view 3"}
+    assert captions() == {"1.png": "zwx, sks toy, view 1", "2.png": "zwx, half done", "3.png": "zwx, done twice"}
+    expect(page.get_by_label("Caption of 1.png")).to_have_value("zwx, sks toy, view 1")
 
     page.get_by_role("link", name="Workers").click()
     expect(page.locator(".device")).to_contain_text("Memory")

@@ -66,7 +66,7 @@ class Datasets:
     def all(self) -> list[Dataset]:
         found = []
         for path in self.root.iterdir():
-            with suppress(NotFound):
+            with suppress(NotFound, Refusal):
                 found.append(self.summary(path.name))
         return sorted(found, key=lambda dataset: dataset.created, reverse=True)
 
@@ -75,6 +75,9 @@ class Datasets:
             dataset = Dataset.model_validate_json((self._folder(id) / SUMMARY).read_bytes())
         except FileNotFoundError:
             raise _missing(id) from None
+        except ValidationError:  # It says little that the files do not.
+            made = datetime.fromtimestamp(self.files(id).stat().st_mtime, UTC)
+            dataset = Dataset(id=id, name=id, created=made, pictures=len(list_files(self.files(id)).pictures))
         dataset.cover = dataset.cover or _first_picture(self.files(id))
         return dataset
 

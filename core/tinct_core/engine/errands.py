@@ -9,7 +9,7 @@ from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.stages import reporting
 from tinct_core.engine.trial import draw_trial
 from tinct_core.errors import Failure, NotFound
-from tinct_core.runs import Run
+from tinct_core.runs import Progress, Run
 from tinct_core.settings import Settings
 from tinct_core.tasks import HELD, Task
 
@@ -23,6 +23,7 @@ def perform(folder: Run, settings: Settings) -> None:
             [held] = (folder.path / HELD).iterdir()
             draw_trial(Run(folder.path.with_name(task.subject)), Checkpoint(held), task.trial, settings, reporter)
             shutil.rmtree(held.parent)
+            folder.write(Progress(stage="done"))
         elif task.captioning:
             reporter.stage("downloading")
             try:
@@ -30,4 +31,4 @@ def perform(folder: Run, settings: Settings) -> None:
             except NotFound:
                 raise Failure("The data set was deleted.") from None
             log.info("Wrote %d caption(s).", written)
-        reporter.stage("done")
+            folder.write(Progress(stage="done", step=written))

@@ -73,7 +73,7 @@ class Scorer:
             log.warning("Previews are not scored, and training goes on. %s", cause)
             self._context.reporter.report(likeness_error=cause)
             return
-        score, copying = (round(each.mean().item(), 4) for each in (similarity, similarity.max(1).values))
+        score, copying = (round(each.item(), 4) for each in (similarity.mean(), similarity.max()))
         log.info("Likeness at step %d: %.3f, and %.3f to the nearest picture.", step, score, copying)
         self._context.reporter.scored(Likeness(step=step, score=score, copying=copying))
 

@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse, Response, StreamingResponse
 from zipstream import ZipStream
 
 from tinct_core.errors import NotFound
-from tinct_core.exports import KeptCheckpoint, export_checkpoint, kept_checkpoints
+from tinct_core.exports import KeptCheckpoint, download_name, export_checkpoint, kept_checkpoints
 from tinct_core.jobs import SubmittedRun
 from tinct_core.previews import thumbnail
 from tinct_core.runs import Artifact
@@ -36,7 +36,7 @@ def download_artifact(path: str, run: TheRun, request: Request) -> Response:
     if file in (run.log_file, run.metrics_file) and run.state.status in ACTIVE and "range" not in request.headers:
         # It may grow while it is sent, past any length that was declared.
         return StreamingResponse(chunks(file), media_type=BYTES, headers=_attachment(file.name))
-    response = FileResponse(file, media_type=BYTES, filename=file.name)
+    response = FileResponse(file, media_type=BYTES, filename=download_name(path))
     response.chunk_size = 2**20
     return response
 
@@ -67,19 +67,19 @@ def export_step(step: int, run: TheRun, queue: TheQueue) -> list[Artifact]:
 @router.get("/{id}/output.zip", response_class=Response)
 def download_output(run: TheRun) -> StreamingResponse:
     """All of `output/` in one file, which suits a full fine-tune's many."""
-    return _zipped(run, run.output)
+    return _zipped(run, run.output, run.state.name)
 
 
 @router.get("/{id}/checkpoints/{step}/export.zip", response_class=Response)
 def download_export(step: Count, run: TheRun) -> StreamingResponse:
     """The same for a checkpoint that has been exported."""
-    return _zipped(run, run.exports / f"step-{step:06d}")
+    return _zipped(run, run.exports / f"step-{step:06d}", f"{run.state.name}-step-{step}")
 
 
-def _zipped(run: SubmittedRun, folder: Path) -> StreamingResponse:
+def _zipped(run: SubmittedRun, folder: Path, name: str) -> StreamingResponse:
     if not (files := run.artifacts((folder.relative_to(run.path).as_posix(),))):
         raise NotFound(f"job {run.id} has no {folder.relative_to(run.path)} yet")
-    name, stream = run.state.name, ZipStream(sized=True)
+    stream = ZipStream(sized=True)
     for file in (run.path / each.path for each in files):
         stream.add_path(file, f"{name}/{file.relative_to(folder)}")
     headers = {"Content-Length": str(len(stream)), **_attachment(f"{name}.zip")}

@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field
 from tinct_core.flat import differences
 from tinct_core.importers.convert import job_from_texts
 from tinct_core.job import Job
-from tinct_core.jobfile import job_fields, job_toml, parse_job
+from tinct_core.jobfile import job_fields, job_toml
 from tinct_core.options import Section
-from tinct_core.presets import Decisions, OfferedBase, offered_bases, preset_fields
+from tinct_core.presets import Decisions, OfferedBase, offered_bases, preset_job
 from tinct_core.sweeps import MAX_VALUES, Sweep
 from tinct_core.views import JobPage
 from tinct_web.api.shared import TheQueue, TheTraining
@@ -47,7 +47,7 @@ def list_bases(queue: TheQueue) -> list[OfferedBase]:
 @router.post("/jobs/draft")
 def draft(decisions: Decisions, queue: TheQueue) -> Draft:
     """The job that a preset makes of pictures, a base and a subject. Nothing is queued."""
-    return Draft.of(parse_job(preset_fields(decisions, queue.access)), [])
+    return Draft.of(preset_job(decisions, queue.access), [])
 
 
 @router.post("/jobs/import")

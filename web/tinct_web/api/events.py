@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterable
+from contextlib import suppress
 
 from fastapi import APIRouter
 from fastapi.concurrency import run_in_threadpool
@@ -43,10 +44,11 @@ class _Watcher:
             return []
         lines, rows = self._log.new_lines(), self._metrics.new_lines()
         events = [ServerSentEvent(event="log", data=line) for line in lines]
-        for row in map(json.loads, rows):
-            if row["step"] > self._step:  # A resume rewrites the file.
-                self._step = row["step"]
-                events.append(ServerSentEvent(event="metrics", data=row))
+        for line in rows:
+            with suppress(ValueError):
+                if (row := json.loads(line))["step"] > self._step:  # A resume rewrites the file.
+                    self._step = row["step"]
+                    events.append(ServerSentEvent(event="metrics", data=row))
         for sample in self._run.artifacts(("samples",)) if self._may_have_new_samples() else ():
             if sample.path not in self._samples:
                 self._samples.add(sample.path)

@@ -10,12 +10,12 @@ from tinct_core.access import Access
 from tinct_core.catalog import FAMILIES
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.family_entry import FamilyEntry
-from tinct_core.flat import OPTIONS, flattened, with_options
+from tinct_core.flat import LENGTHS, OPTIONS, flattened, with_options
 from tinct_core.job import Job, Model
 from tinct_core.jobfile import job_fields, parse_job
 from tinct_core.models import inspect_base
 from tinct_core.options import parsed
-from tinct_core.presets import PRESETS, Decisions, preset_fields
+from tinct_core.presets import PRESETS, Decisions, preset_job
 from tinct_core.sweeps import Sweep
 from tinct_web.ui.fields import as_text, from_text
 
@@ -23,8 +23,15 @@ DATA, BASE = "data[0].path", "model.base"
 NO_PRESET = "none"
 FURTHER_DATA = "further data"
 """The `[[data]]` tables after the first, as JSON. They are edited in the job file."""
-DECISIONS = {DATA: "data", BASE: "base", "subject": "subject", "preset": "preset", "train.steps": "steps"}
-BLANK = dict.fromkeys([*OPTIONS, "subject", FURTHER_DATA, "setting", "values"], "") | {"preset": "object"}
+DECISIONS = {DATA: "data", BASE: "base", "subject": "subject", "preset": "preset"}
+FROM_A_JOB = "from a job"
+"""Not empty while the options are as a clone, an import or a job file filled them in."""
+BLANK = dict.fromkeys([*OPTIONS, "subject", FURTHER_DATA, FROM_A_JOB, "setting", "values"], "") | {"preset": "object"}
+OF_A_PRESET = (
+    *("name", "data[0].prompt", "data[0].trigger", "method.kind", "samples.prompts", "samples.every"),
+    *("train.steps", "train.epochs", "train.checkpoint_every", "train.keep_checkpoints"),
+)
+"""What a cloned or imported job gives up when a preset is picked for it, or the old subject would be trained."""
 MISSING = {
     DATA: "drop your pictures above, or pick a data set",
     BASE: "pick the model to start from",
@@ -45,7 +52,11 @@ class Draft:
         for name in ("validation.split", "prior.weight"):
             if fields.get(name.partition(".")[0]) == {}:
                 given[name] = as_text(OPTIONS[name], OPTIONS[name].schema["default"])
-        return cls(BLANK | given | {"preset": NO_PRESET, FURTHER_DATA: json.dumps(further) if further else ""})
+        return cls(
+            BLANK
+            | given
+            | {"preset": NO_PRESET, FROM_A_JOB: "yes", FURTHER_DATA: json.dumps(further) if further else ""}
+        )
 
     @property
     def typed(self) -> dict[str, Any]:
@@ -71,35 +82,39 @@ class Draft:
         preset = PRESETS.get(self.texts["preset"])
         return flattened({"method": preset.method} if preset else {}) | self.typed | (family.facts if family else {})
 
+    @property
+    def further_data(self) -> list[dict[str, Any]]:
+        return list(json.loads(self.texts[FURTHER_DATA] or "[]"))
+
     def job(self, access: Access) -> Job:
         """What was typed outranks the preset."""
         refuse_if_any(self.missing)
-        fields = with_options(self._preset(access), self.typed)
-        if self.typed.get("method.kind") == "full" and "method.rank" not in self.typed:
-            fields["method"].pop("rank", None)
-        with suppress(ValueError):
-            fields["data"] += json.loads(self.texts[FURTHER_DATA])
-        return parse_job(fields)
-
-    def _preset(self, access: Access) -> dict[str, Any]:
+        options = self.typed | flattened({"data": [{}, *self.further_data]})
         if self.texts["preset"] == NO_PRESET:
-            return {}
+            return parse_job(with_options({}, options))
         try:
-            given = {**self.texts, "train.steps": self.typed.get("train.steps")}
-            decisions = parsed(Decisions, {key: given[name] for name, key in DECISIONS.items()})
+            decisions = parsed(
+                Decisions, {key: self.texts[name] for name, key in DECISIONS.items()} | {"options": options}
+            )
         except Refusal as refusal:
             names = {key: name for name, key in DECISIONS.items()}
             raise Refusal(*(Problem(names[key], cause) for key, cause in refusal.problems)) from None
-        return preset_fields(decisions, access)
+        return preset_job(decisions, access)
 
-    def jobs(self, job: Job) -> list[Job]:
-        """One, or those of a sweep."""
-        setting, lines = self.texts["setting"], self.texts["values"].splitlines()
+    def jobs(self, access: Access) -> list[Job]:
+        """One, or those of a sweep. The preset follows each of its values."""
+        job, setting = self.job(access), self.texts["setting"]
+        lines = [line.strip() for line in self.texts["values"].splitlines() if line.strip()]
         if not (setting or lines):
             return [job]
         if setting not in OPTIONS:
             raise Refusal.of("setting", "pick the setting to vary, or empty the values")
         if not lines:
             raise Refusal.of("values", "give the values to try, one on each line")
-        values = [from_text(OPTIONS[setting], line.strip()) for line in lines if line.strip()]
-        return parsed(Sweep, {"job": job, "setting": setting, "values": values}).jobs()
+        values = [from_text(OPTIONS[setting], line) for line in lines]
+        names = [each.name for each in parsed(Sweep, {"job": job, "setting": setting, "values": values}).jobs()]
+        other_length = {f"train.{LENGTHS[setting]}": ""} if setting in LENGTHS else {}
+        return [
+            Draft({**self.texts, **other_length, "name": name, setting: line}).job(access)
+            for name, line in zip(names, lines, strict=True)
+        ]

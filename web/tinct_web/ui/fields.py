@@ -1,6 +1,7 @@
 """A job's options as Gradio inputs, generated from its schema. Each holds text, and an empty one is the default."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -98,4 +99,5 @@ def marked(help: str, problem: str | None) -> dict[str, Any]:
         return {"info": help, "elem_classes": ["field"]}
     # Gradio escapes HTML in `info`, but reads links and emphasis, and has no way to escape those.
     plain = problem[:500].replace("](", "]\N{WORD JOINER}(").replace("*", "\N{ASTERISK OPERATOR}")
+    plain = re.sub(r"(?<![^\W_])_", "\N{FULLWIDTH LOW LINE}", plain)
     return {"info": plain[:1].upper() + plain[1:], "elem_classes": ["field", "wrong"]}

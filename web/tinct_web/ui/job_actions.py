@@ -1,12 +1,8 @@
 """The buttons that every page with a job on it has."""
 
-from typing import Any
-
 from starlette.datastructures import QueryParams
 
-from tinct_web.ui.page import Notice, Page, number_in
-
-Asked = dict[str, Any]
+from tinct_web.ui.page import Asked, Notice, Page, number_in
 
 
 class JobActions(Page):

@@ -7,6 +7,7 @@ from urllib.parse import quote, urlencode
 import jinja2
 from starlette.datastructures import QueryParams
 
+from tinct_core.exports import download_name
 from tinct_core.files import size_in_words
 from tinct_core.wording import counted
 from tinct_web.api.shared import PREFIX
@@ -49,6 +50,7 @@ TEMPLATES.filters |= {
     "size": size_in_words,
     "duration": duration,
     "ago": ago,
+    "download_name": download_name,
     "counted": counted,
     "number": "{:,}".format,
     "sentence": lambda text: text[:1].upper() + text[1:],

@@ -24,7 +24,12 @@ REFRESH_SECONDS = 1.5
 DIRECT: dict[str, Any] = {"queue": False, "show_progress": "hidden", "api_visibility": "undocumented"}
 WITH_CONTEXT = "(_, ...inputs) => [tinct.context(), ...inputs]"
 
+EXPECTED = (Refusal, Conflict, NotFound, Failure, OSError, ValueError)
+"""The last two come from a full disk or a damaged file."""
+
 Updates = dict[Any, Any]
+Asked = dict[str, Any]
+"""The `data-` attributes of what was clicked, and the fields of its form."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,15 @@ class Notice:
     text: str = ""
     is_error: bool = False
     go_to: str | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "Notice":
+        if not isinstance(error, OSError | ValueError):
+            return cls(str(error), is_error=True)
+        if is_disk_full(error):
+            return cls("The server's disk is full. The Workers page can make room.", is_error=True)
+        cause = str(error).partition("\n")[0]
+        return cls(f"A file on the server is damaged or cannot be read: {cause}", is_error=True)
 
 
 def number_in(values: Mapping[str, Any], key: str, default: int | None = None) -> int:
@@ -82,7 +96,7 @@ class Page:
         self._outputs = [self.notice, *self._regions.values()]
         refreshes = [site.load, gr.Timer(REFRESH_SECONDS).tick]
         gr.on(refreshes, self._refreshed, self.context, self._outputs, js=WITH_CONTEXT, **DIRECT)
-        clicks = [region.submit for region in self._regions.values()]
+        clicks = [each.submit for each in self._outputs]
         gr.on(clicks, self._act, self.context, self._outputs, js=WITH_CONTEXT, trigger_mode="multiple", **DIRECT)
         self.connect(site)
 
@@ -97,6 +111,10 @@ class Page:
     def shown(self, notice: Notice) -> str:
         return macro("notice", notice, secrets.token_hex(4))
 
+    def do_tell(self, query: QueryParams, asked: Asked) -> Notice:
+        """How an edit that the browser sent over REST ended."""
+        return Notice(asked.get("problem") or "Saved.", is_error="problem" in asked)
+
     def _act(self, context: str, event: gr.EventData) -> Updates:
         asked = event._data
         if not (method := getattr(self, f"do_{asked.get('action')}", None)):
@@ -106,12 +124,8 @@ class Page:
     def _after(self, context: str, action: Callable[[QueryParams], Notice]) -> Updates:
         try:
             notice = action(query_in(context))
-        except (Refusal, Conflict, NotFound, Failure) as error:
-            notice = Notice(str(error), is_error=True)
-        except OSError as error:
-            if not is_disk_full(error):
-                raise
-            notice = Notice("The server's disk is full. The Workers page can make room.", is_error=True)
+        except EXPECTED as error:
+            notice = Notice.of(error)
         return ({} if notice.go_to else self._refreshed(context)) | {self.notice: self.shown(notice)}
 
     def _refreshed(self, context: str) -> Updates:
@@ -121,8 +135,10 @@ class Page:
         try:
             facts = self._template.new_context(self.facts(query) | {"query": query})
             drawn = {name: "".join(self._template.blocks[name](facts)) for name in self._regions}
-        except (NotFound, Refusal, Conflict) as error:
-            drawn = dict.fromkeys(self._regions, "") | {next(iter(self._regions)): macro("missing", str(error))}
+        except EXPECTED as error:
+            drawn = dict.fromkeys(self._regions, "") | {
+                next(iter(self._regions)): macro("missing", Notice.of(error).text)
+            }
         updates: Updates = {self.notice: gr.skip()}
         for name, html in drawn.items():
             if (version := f"{name}-{hashlib.sha256(html.encode()).hexdigest()[:16]}") not in browser["versions"]:

@@ -9,7 +9,7 @@ from huggingface_hub import ModelCardData
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.methods import trains_base
 from tinct_core.models import Base
-from tinct_core.runs import Run, Verification
+from tinct_core.runs import VERIFIED, Run, Verification
 
 TITLES = {"lora": "LoRA for", "dora": "DoRA for", "loha": "LoHa for", "lokr": "LoKr for", "full": "full fine-tune of"}
 HUB_LICENCES = ("apache-2.0", "creativeml-openrail-m", "openrail++")
@@ -85,7 +85,7 @@ def _verdict(formats: Sequence[Format], verification: Verification) -> str:
         return f"**Not verified:** {_plain('; '.join(verification.problems))}."
     loaders = " and by ".join(dict.fromkeys(each.loader for each in formats))
     return (
-        f"**Verified.** Loaded by {loaders}, it predicts what the trained weights predict: "
+        f"{VERIFIED} Loaded by {loaders}, it predicts what the trained weights predict: "
         f"the difference is {verification.error:.2%} of the change that training made."
     )
 

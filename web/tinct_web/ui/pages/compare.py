@@ -1,10 +1,12 @@
 """Several runs side by side."""
 
+from contextlib import suppress
 from typing import Any
 
 from starlette.datastructures import QueryParams
 
 from tinct_core.curves import curves
+from tinct_core.errors import NotFound
 from tinct_core.flat import differences
 from tinct_core.previews import previews_by_step
 from tinct_core.runs import Report
@@ -17,8 +19,11 @@ class ComparePage(Page):
     name = "compare"
 
     def facts(self, query: QueryParams) -> dict[str, Any]:
-        runs = [self.queue.jobs.training(id) for id in dict.fromkeys(query.getlist("id")[:MAX_VALUES])]
-        jobs, reports = [self.queue.view(run) for run in runs], [run.read(Report) for run in runs]
+        runs = []
+        for id in dict.fromkeys(query.getlist("id")[:MAX_VALUES]):
+            with suppress(NotFound):  # The others can still be compared.
+                runs.append(self.queue.jobs.training(id))
+        jobs, reports = [self.queue.view(run) for run in runs], [run.read_or_new(Report) for run in runs]
         options, measured = [run.written_job() for run in runs], [curves(run) for run in runs]
         overlaid = {
             "Likeness": [[(each.step, each.score) for each in report.likeness] for report in reports],

@@ -9,8 +9,8 @@ from tinct_core.datasets.captioning import DEFAULT_MODEL, Captioning
 from tinct_core.options import parsed
 from tinct_core.task_queue import submit_captioning, task_views
 from tinct_core.wording import counted
-from tinct_web.ui.job_actions import Asked, JobActions
-from tinct_web.ui.page import Notice, number_in
+from tinct_web.ui.job_actions import JobActions
+from tinct_web.ui.page import Asked, Notice, number_in
 
 PER_PAGE = 48
 RESOLUTIONS = (512, 768, 1024)
@@ -81,19 +81,14 @@ class DatasetPage(JobActions):
         return _changed(self.datasets.replace_text(query["id"], find or "", replacement or ""))
 
     def _add_trigger(self, query: QueryParams, trigger: str) -> Notice:
-        return _changed(self.datasets.add_trigger(query["id"], trigger or ""))
-
-    def do_caption(self, query: QueryParams, asked: Asked) -> Notice:
-        self.datasets.set_captions(query["id"], {asked["file"]: asked["value"]})
-        return Notice("Saved.")
+        changed = _changed(self.datasets.add_trigger(query["id"], trigger or ""))
+        if bare := sum(not entry.caption for entry in self.datasets.entries(query["id"])):
+            return Notice(f"{changed.text} The {bare:,} without a caption get the subject's name from the job.")
+        return changed
 
     def do_remove(self, query: QueryParams, asked: Asked) -> Notice:
         self.datasets.remove_pictures(query["id"], [asked["file"]])
         return Notice("Removed.")
-
-    def do_rename(self, query: QueryParams, asked: Asked) -> Notice:
-        self.datasets.rename(query["id"], asked["value"])
-        return Notice("Renamed.")
 
     def do_uploaded(self, query: QueryParams, asked: Asked) -> Notice:
         return Notice(f"Added or captioned {counted(number_in(asked, 'changed', 0), 'picture')}.")

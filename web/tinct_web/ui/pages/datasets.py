@@ -4,8 +4,7 @@ from typing import Any
 
 from starlette.datastructures import QueryParams
 
-from tinct_web.ui.job_actions import Asked
-from tinct_web.ui.page import Notice, Page, number_in
+from tinct_web.ui.page import Asked, Notice, Page, number_in
 
 PER_PAGE = 48
 

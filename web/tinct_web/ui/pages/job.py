@@ -7,19 +7,18 @@ from typing import Any
 from starlette.datastructures import QueryParams
 
 from tinct_core.curves import curves
-from tinct_core.errors import NotFound
 from tinct_core.exports import export_checkpoint, kept_checkpoints
 from tinct_core.files import size_in_words
-from tinct_core.jobs import UNREADABLE, SubmittedRun
+from tinct_core.jobs import SubmittedRun
 from tinct_core.likeness import COPY
 from tinct_core.previews import previews_by_step
-from tinct_core.runs import Report
+from tinct_core.runs import VERIFIED, Report
 from tinct_core.storage import clear_checkpoints
 from tinct_core.tail import last_lines
 from tinct_core.wording import ADAPTERS
 from tinct_web.ui.charts import Chart, Series
-from tinct_web.ui.job_actions import Asked, JobActions
-from tinct_web.ui.page import Notice, number_in
+from tinct_web.ui.job_actions import JobActions
+from tinct_web.ui.page import Asked, Notice, number_in
 
 LOG_LINES = 200
 STEPS_SHOWN = 7
@@ -31,18 +30,17 @@ class JobPage(JobActions):
     def facts(self, query: QueryParams) -> dict[str, Any]:
         run = self.queue.jobs.training(query.get("id", ""))
         job = self.queue.view(run)
-        try:
-            report, settings = run.read(Report), run.job_file.read_text(encoding="utf-8")
-            options = run.written_job()
-        except UNREADABLE:
-            raise NotFound(job.error or "its folder cannot be read") from None
+        report, options, checkpoints = run.read_or_new(Report), run.written_job(), kept_checkpoints(run)
+        files = [*(output := run.artifacts(("output",))), *(file for each in checkpoints for file in each.files)]
+        card = next((file.path for file in files if file.path.endswith("/README.md")), None)
+        said = (run.path / card).read_text(encoding="utf-8").splitlines() if card else []
         previews = previews_by_step(run)
         steps = list(previews) if query.get("previews") == "all" else some_steps(previews, report.recommended)
         return {
             "job": job,
             "options": options,
             "method": f"{ADAPTERS[kind]} for" if (kind := options.method.kind) in ADAPTERS else "Full fine-tune of",
-            "settings": settings,
+            "settings": run.job_file.read_text(encoding="utf-8"),
             "report": report,
             "scores": {each.step: each for each in report.likeness},
             "copy": COPY,
@@ -50,10 +48,14 @@ class JobPage(JobActions):
             "preview_count": len(previews),
             "likeness": likeness_chart(report, job.steps),
             "charts": _charts(run, job.steps),
-            "output": run.artifacts(("output",)),
-            "checkpoints": kept_checkpoints(run),
+            "output": output,
+            # Its card knows, also while an extension has made the report start anew.
+            "output_is_verified": any(line.startswith(VERIFIED) for line in said),
+            "card": card,
+            "checkpoints": checkpoints,
             "kept": run.checkpoint_folders(),
-            "snippet": _snippet(run),
+            # The card's code is all that is indented in it.
+            "snippet": textwrap.dedent("\n".join(line for line in said if line.startswith("    "))),
             "log": last_lines(run.log_file, LOG_LINES),
         }
 
@@ -114,12 +116,3 @@ def _charts(run: SubmittedRun, steps: int) -> list[Chart]:
         ),
     ]
     return [chart for chart in charts if chart.series]
-
-
-def _snippet(run: SubmittedRun) -> str:
-    """The model card's code, which is all that is indented in it."""
-    try:
-        lines = (run.output / "README.md").read_text(encoding="utf-8").splitlines()
-    except FileNotFoundError:
-        return ""
-    return textwrap.dedent("\n".join(line for line in lines if line.startswith("    ")))

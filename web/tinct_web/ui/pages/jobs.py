@@ -5,7 +5,7 @@ from typing import Any, get_args
 from starlette.datastructures import QueryParams
 
 from tinct_core.scheduling.state import Status
-from tinct_core.views import job_page, job_views
+from tinct_core.views import job_page, job_views, status_of
 from tinct_web.ui.job_actions import JobActions
 from tinct_web.ui.page import number_in
 
@@ -18,13 +18,12 @@ class JobsPage(JobActions):
 
     def facts(self, query: QueryParams) -> dict[str, Any]:
         jobs, line, page = self.queue.jobs, self.queue.line(), number_in(query, "page", 1)
-        search, status = (
-            query.get("search", ""),
-            next((each for each in get_args(Status) if each == query.get("status")), None),
-        )
+        search = query.get("search", "")
+        status = next((each for each in get_args(Status) if each == query.get("status")), None)
         is_filtered = bool(search.strip() or status)
-        active = sorted(line.states, key=lambda id: line.states[id].is_waiting)
-        in_line = () if is_filtered else line.states
+        paused = [id for id in reversed(jobs.ids()) if status_of(jobs.root, id) == "paused"]
+        active = [*sorted(line.states, key=lambda id: line.states[id].is_waiting), *paused]
+        in_line = set() if is_filtered else set(active)
         history = job_page(
             jobs, line, limit=PER_PAGE, offset=(page - 1) * PER_PAGE, search=search, status=status, without=in_line
         )

@@ -1,17 +1,17 @@
 """Trying a job's checkpoints on a prompt of one's own."""
 
+import json
 from typing import Any
 
 import gradio as gr
 from starlette.datastructures import QueryParams
 
-from tinct_core.errors import Conflict, NotFound
 from tinct_core.options import parsed
 from tinct_core.runs import Report
 from tinct_core.task_queue import submit_try, task_views
 from tinct_core.tasks import Try
 from tinct_web.ui.job_actions import JobActions
-from tinct_web.ui.page import DIRECT, WITH_CONTEXT, Notice, number_in, query_in
+from tinct_web.ui.page import DIRECT, EXPECTED, WITH_CONTEXT, Notice, number_in, query_in
 
 
 class TrialPage(JobActions):
@@ -28,7 +28,7 @@ class TrialPage(JobActions):
             self.prompt = gr.Textbox(label="Prompt")
             with gr.Row():
                 self.checkpoint = gr.Dropdown(label="Checkpoint", allow_custom_value=True)
-                self.strength = gr.Slider(0, 2, 1, step=0.05, label="Strength")
+                self.strength = gr.Slider(-2, 2, 1, step=0.05, label="Strength")
                 self.seed = gr.Number(0, label="Seed", precision=0)
                 self.pictures = gr.Slider(1, 8, 2, step=1, label="Pictures")
             self.draw = gr.Button("Generate", variant="primary")
@@ -36,6 +36,7 @@ class TrialPage(JobActions):
 
     def connect(self, site: gr.Blocks) -> None:
         site.load(self._opened, self.context, [self.prompt, self.checkpoint], js=WITH_CONTEXT, **DIRECT)
+        self.prompt.change(None, self.prompt, js="prompt => tinct.keepDraft({ prompt })", trigger_mode="multiple")
         inputs = [self.prompt, self.checkpoint, self.strength, self.seed, self.pictures]
         self.on([self.draw.click, self.prompt.submit], self._submit, inputs)
 
@@ -43,13 +44,14 @@ class TrialPage(JobActions):
         query = query_in(context)
         try:
             run = self.queue.jobs.training(query.get("id", ""))
-        except (NotFound, Conflict):
+            usual = [*run.job.samples.prompts, run.manifest.pictures[0].caption]
+        except EXPECTED:
             return gr.skip(), gr.skip()
-        kept, best = run.checkpoint_folders(), run.read(Report).recommended
+        kept, best = run.checkpoint_folders(), run.read_or_new(Report).recommended
         choices = [(f"Step {step:,}" + " ★" * (step == best), str(step)) for step in reversed(kept)]
         step = next((each for each in (number_in(query, "step", 0), best, *reversed(kept)) if each in kept), None)
         prompts = [each.trial.prompt for each in task_views(self.queue, run.id, 1) if each.trial]
-        prompt = [*prompts, *run.job.samples.prompts, run.manifest.pictures[0].caption][0]
+        prompt = json.loads(context)["draft"].get("prompt") or [*prompts, *usual][0]
         return prompt, gr.update(choices=choices, value=step and str(step))
 
     def _submit(

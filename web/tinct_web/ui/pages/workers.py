@@ -8,8 +8,7 @@ from tinct_core.caches import prune_cache
 from tinct_core.files import size_in_words
 from tinct_core.storage import clear_old_checkpoints, free_bytes, usage
 from tinct_core.views import job_views, worker_views
-from tinct_web.ui.job_actions import Asked
-from tinct_web.ui.page import Notice, Page
+from tinct_web.ui.page import Asked, Notice, Page
 
 
 class WorkersPage(Page):

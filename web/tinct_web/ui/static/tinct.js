@@ -1,17 +1,49 @@
 // What the regions of a page do in the browser. It only passes events on; page.py decides what they mean.
 window.tinct = (() => {
-  const DRAFT = "tinct-draft";
+  const PAGE = location.pathname + (new URLSearchParams(location.search).get("id") ?? "");
+  const [DRAFT, UNSAVED] = [`tinct-draft ${PAGE}`, `tinct-unsaved ${PAGE}`];
   const all = (selector, root = document) => [...root.querySelectorAll(selector)];
   // What is typed but not yet saved, and what is ticked, by `data-key`. Gradio redraws elements in place by their
-  // position, so without this a text could end up under another picture.
-  const typed = new Map();
+  // position, so without this a text could end up under another picture. It also reloads the page after an outage.
+  const typed = new Map(JSON.parse(sessionStorage[UNSAVED] ?? "[]"));
   const ticked = new Set();
   let focusedKey = null;
   let isLeaving = false;
+  let tell = null;
 
   function context() {
     const versions = all("[data-version]").map((each) => each.dataset.version);
     return JSON.stringify({ query: location.search.slice(1), versions, draft: JSON.parse(sessionStorage[DRAFT] ?? "{}") });
+  }
+
+  function keepDraft(draft) {
+    if (!isLeaving) sessionStorage[DRAFT] = JSON.stringify(draft);
+  }
+
+  function setTyped(key, edit) {
+    edit ? typed.set(key, edit) : typed.delete(key);
+    sessionStorage[UNSAVED] = JSON.stringify([...typed].filter(([, each]) => each.url));
+  }
+
+  // Over REST, whose answer says for certain that this very text has arrived.
+  async function save(key) {
+    const edit = typed.get(key);
+    if (!edit?.url) return;
+    const request = { method: "PATCH", headers: { "Content-Type": "application/json" } };
+    const response = await fetch(edit.url, { ...request, body: JSON.stringify({ [edit.field]: edit.text }) }).catch(() => null);
+    if (!response || response.status > 500) return setTimeout(() => key === focusedKey || save(key), 3000);
+    if (!response.ok) {
+      if (response.status !== 401 && typed.get(key) === edit) setTyped(key, { text: edit.text }); // Shown, not retried.
+      return tell({ problem: `Not saved: ${problemIn(await response.json().catch(() => null))}` });
+    }
+    for (const field of all("[data-key]")) if (field.dataset.key === key) field.defaultValue = edit.text;
+    if (typed.get(key) === edit) setTyped(key, null);
+    tell({});
+  }
+
+  function problemIn(answer, otherwise = "the server did not take it") {
+    const detail = answer?.detail ?? otherwise;
+    return Array.isArray(detail) ? detail.slice(0, 8).map((each) => each.message).join("\n") : detail;
   }
 
   // The plan is checked anew after a pause in typing, one request at a time so that no answer overtakes another.
@@ -33,21 +65,32 @@ window.tinct = (() => {
     checkPlan();
   }
 
-  function keepDraft(names, values, ofTheJob) {
-    const draft = Object.fromEntries(names.map((name, at) => [name, values[at]]));
-    if (!isLeaving) sessionStorage[DRAFT] = JSON.stringify(draft);
-    plan.wanted = JSON.stringify(ofTheJob.map((name) => draft[name] || ""));
+  function checkPlanSoon() {
     clearTimeout(plan.pause);
     plan.pause = setTimeout(checkPlan, 350);
   }
 
-  function redrawn(element) {
+  function editedJob(names, values) {
+    const draft = Object.fromEntries(names.map((name, at) => [name, values[at] ?? ""]));
+    const { toml, "toml as written": written, pasted, ...job } = draft;
+    keepDraft(draft);
+    plan.wanted = JSON.stringify([job, isEdited(toml, written)]);
+    checkPlanSoon();
+  }
+
+  const isEdited = (toml, written) => ![written.trim(), ""].includes(toml.trim());
+
+  function freshFile(toml, written) {
+    const fresh = document.querySelector("[data-toml]")?.dataset.toml;
+    return fresh && !isEdited(toml ?? "", written ?? "") ? [fresh, fresh] : [toml, written];
+  }
+
+  function redrawn(element, trigger) {
     for (const field of all("[data-key]", element)) {
       const key = field.dataset.key;
       if (field.type === "checkbox") field.checked = ticked.has(key);
       else {
-        if (typed.get(key)?.trim() === field.defaultValue && key !== focusedKey) typed.delete(key);
-        const text = typed.get(key) ?? field.defaultValue;
+        const text = typed.get(key)?.text ?? field.defaultValue;
         if (field.value !== text) field.value = text;
       }
     }
@@ -58,7 +101,8 @@ window.tinct = (() => {
     }
     for (const button of all("[data-compare]")) button.disabled = ticked.size < 2;
     if (element.querySelector("[data-nonce]")) noticed(element.querySelector("[data-nonce]"));
-    if (element.querySelector("[data-checked]")) planChecked();
+    if (element.querySelector("[data-checked]")) (planChecked(), trigger("select", {}));
+    if (element.querySelector("[data-unchecked]")) ((plan.shown = undefined), checkPlanSoon());
     if (element.querySelector("[data-forget-query]")) history.replaceState(null, "", withQuery({ clone: "", dataset: "" }));
     const next = element.querySelector("[data-go]");
     if (next) {
@@ -114,9 +158,8 @@ window.tinct = (() => {
       if (request.status >= 200 && request.status < 300) {
         return trigger(zone.closest(".region") ? "submit" : "upload", { action: "uploaded", ...request.response });
       }
-      const detail = request.response?.detail;
       const plain = request.status === 413 ? "That is more than the server takes in one upload." : "The upload broke off. Try again.";
-      problem.textContent = Array.isArray(detail) ? detail.slice(0, 8).map((each) => each.message).join("\n") : (detail ?? plain);
+      problem.textContent = problemIn(request.response, plain);
       problem.hidden = false;
     };
     request.open("POST", zone.dataset.upload);
@@ -144,6 +187,7 @@ window.tinct = (() => {
 
     on("click", "button[data-action]", (button) => {
       if (button.dataset.confirm && !confirm(button.dataset.confirm)) return;
+      if (button.dataset.action === "delete") ticked.delete(button.dataset.id);
       trigger("submit", { ...button.dataset });
       if (button.dataset.busy) {
         button.dataset.idle = button.textContent;
@@ -164,19 +208,17 @@ window.tinct = (() => {
 
     on("focusin", "[data-key]", (field) => (focusedKey = field.dataset.key));
     on("input", "[data-key]", (field) => {
-      if (field.type !== "checkbox") return typed.set(field.dataset.key, field.value);
+      const edit = { text: field.value, url: field.dataset.save, field: field.dataset.field };
+      if (field.type !== "checkbox") return setTyped(field.dataset.key, edit);
       field.checked ? ticked.add(field.dataset.key) : ticked.delete(field.dataset.key);
-      redrawn(element);
+      redrawn(element, trigger);
     });
-    on("focusout", "[data-key][data-action]", (field) => {
+    on("focusout", "[data-save]", (field) => {
       if (field.dataset.key !== focusedKey) return; // It was redrawn as another.
       focusedKey = null;
-      if (typed.has(field.dataset.key)) {
-        typed.set(field.dataset.key, field.value.normalize().replace(/\s+/g, " ")); // As the server will have it.
-        trigger("submit", { ...field.dataset, value: field.value });
-      }
+      field.value === field.defaultValue ? setTyped(field.dataset.key, null) : save(field.dataset.key);
     });
-    on("keydown", "[data-key][data-action]", (field, event) => {
+    on("keydown", "[data-save]", (field, event) => {
       if (event.key === "Enter" && !event.isComposing) (event.preventDefault(), field.blur());
     });
     on("input", "[data-query]", (field) => {
@@ -212,13 +254,20 @@ window.tinct = (() => {
       input.value = "";
     });
     if (element.closest("#plan")) plan.ask = () => trigger("submit", {});
-    watch("value", () => redrawn(element));
+    if (element.closest("#notice")) {
+      tell = (news) => trigger("submit", { action: "tell", ...news });
+      [...typed.keys()].forEach(save);
+    }
+    watch("value", () => redrawn(element, trigger));
   }
 
-  // A caption in the making is saved on leaving its box, which a reload or a closed tab does not do.
   addEventListener("beforeunload", (event) => {
-    if (all("[data-key][data-action]").some((field) => field.value.trim() !== field.defaultValue)) event.preventDefault();
+    if ([...typed.values()].some((edit) => edit.url)) event.preventDefault(); // A closed tab would lose it.
   });
+  // Back must not show a page as it was left.
+  addEventListener("pageshow", (event) => event.persisted && location.reload());
+  // The second click of a double one would land on whatever has moved under the pointer.
+  addEventListener("click", (event) => event.detail > 1 && event.target.closest(".tinct button") && event.stopPropagation(), true);
 
-  return { attach, context, keepDraft };
+  return { attach, context, editedJob, freshFile, keepDraft };
 })();

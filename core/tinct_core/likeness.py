@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-COPY = 0.92
+COPY = 0.95
 """A preview this close to one training picture reproduces it. docs/checkpoints.md has the measurements."""
 MARGIN = 0.01
 

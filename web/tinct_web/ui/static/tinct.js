@@ -29,7 +29,7 @@ window.tinct = (() => {
   async function save(key) {
     const edit = typed.get(key);
     if (!edit?.url) return;
-    const request = { method: "PATCH", headers: { "Content-Type": "application/json" } };
+    const request = { method: "PATCH", keepalive: true, headers: { "Content-Type": "application/json" } };
     const response = await fetch(edit.url, { ...request, body: JSON.stringify({ [edit.field]: edit.text }) }).catch(() => null);
     if (!response || response.status > 500) return setTimeout(() => key === focusedKey || save(key), 3000);
     if (!response.ok) {
@@ -261,9 +261,7 @@ window.tinct = (() => {
     watch("value", () => redrawn(element, trigger));
   }
 
-  addEventListener("beforeunload", (event) => {
-    if ([...typed.values()].some((edit) => edit.url)) event.preventDefault(); // A closed tab would lose it.
-  });
+  addEventListener("pagehide", () => [...typed.keys()].forEach(save));
   // Back must not show a page as it was left.
   addEventListener("pageshow", (event) => event.persisted && location.reload());
   // The second click of a double one would land on whatever has moved under the pointer.

@@ -27,6 +27,14 @@ def box(page, label):
     return page.get_by_role("textbox", name=re.compile(f"^{label}"))
 
 
+def drop(page, path):
+    """As from the desktop."""
+    tools, zone = page.context.new_cdp_session(page), page.locator(".dropzone").bounding_box()
+    data = {"items": [], "files": [str(path)], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        tools.send("Input.dispatchDragEvent", {"type": kind, "x": zone["x"] + 9, "y": zone["y"] + 9, "data": data})
+
+
 def set_option(page, group, name, text):
     page.get_by_role("tab", name=group, exact=True).click()
     box(page, name).fill(text)
@@ -106,7 +114,7 @@ def test_a_refused_job_keeps_what_was_typed_and_a_failed_one_says_why(page, serv
     expect(page.locator(".wrong")).to_contain_text(["Drop your pictures", "Pick the model", "Give it a name"])
     page.locator(".dropzone input").set_input_files(photos / "0.txt")
     expect(page.locator(".dropzone")).to_contain_text("no pictures were sent")
-    page.locator(".dropzone input").set_input_files(sorted(photos.iterdir()))
+    drop(page, photos)
     expect(page.locator("#plan")).to_contain_text("See 5 pictures")
     page.get_by_label("Base", exact=True).fill(f"/[a](b){MARKUP}")
     page.get_by_label("What to call it").fill("sks toy")

@@ -18,7 +18,13 @@ from tinct_web.ui.pages.workers import WorkersPage
 
 STATIC = Path(__file__).with_name("static")
 STYLE = (STATIC / "style.css").read_text(encoding="utf-8")
-HEAD = f"<script>{(STATIC / 'tinct.js').read_text(encoding='utf-8')}</script>"
+# In one scope, of which the pages see only `tinct`.
+SCRIPT = "".join(
+    (STATIC / f"{name}.js").read_text(encoding="utf-8") for name in ("regions", "edits", "plan", "uploads")
+)
+HEAD = (
+    f"<script>(() => {{\n{SCRIPT}window.tinct = {{ attach, context, editedJob, freshFile, keepDraft }};\n}})()</script>"
+)
 ICON = str(STATIC / "icon.svg")
 # System fonts, so that the browser asks no other host for any.
 THEME = gr.themes.Default(

@@ -1,0 +1,48 @@
+// The new-job page's plan. It is checked anew after a pause in typing, one request at a time so that no answer
+// overtakes another. Gradio's own `always_last` drops edits that are made while a request is under way.
+const plan = { ask() {}, shown: null, wanted: null, isAsking: false, timer: null };
+
+function checkPlan() {
+  if (plan.isAsking || plan.shown === plan.wanted) return;
+  Object.assign(plan, { shown: plan.wanted, isAsking: true });
+  document.querySelector("#plan").classList.add("checking");
+  plan.timer = setTimeout(planChecked, 60_000); // The request may fail.
+  plan.ask();
+}
+
+function planChecked() {
+  clearTimeout(plan.timer);
+  plan.isAsking = false;
+  document.querySelector("#plan").classList.remove("checking");
+  checkPlan();
+}
+
+function checkPlanSoon() {
+  clearTimeout(plan.pause);
+  plan.pause = setTimeout(checkPlan, 350);
+}
+
+function editedJob(names, values) {
+  const draft = Object.fromEntries(names.map((name, at) => [name, values[at] ?? ""]));
+  const { toml, "toml as written": written, pasted, ...job } = draft;
+  keepDraft(draft);
+  plan.wanted = JSON.stringify([job, isEdited(toml, written)]);
+  checkPlanSoon();
+}
+
+const isEdited = (toml, written) => ![written.trim(), ""].includes(toml.trim());
+
+function freshFile(toml, written) {
+  const fresh = document.querySelector("[data-toml]")?.dataset.toml;
+  return fresh && !isEdited(toml ?? "", written ?? "") ? [fresh, fresh] : [toml, written];
+}
+
+function planRedrawn(element, trigger) {
+  if (element.querySelector("[data-checked]")) {
+    planChecked();
+    trigger("select", {}); // Has Gradio call freshFile.
+  } else if (element.querySelector("[data-unchecked]")) {
+    plan.shown = undefined;
+    checkPlanSoon();
+  }
+}

@@ -1,0 +1,76 @@
+// Pictures and config files that are dropped or chosen.
+async function* filesIn(entry) {
+  if (entry.isFile) return yield [entry.fullPath.slice(1), await new Promise((...ends) => entry.file(...ends))];
+  const reader = entry.createReader();
+  for (let batch; (batch = await new Promise((...ends) => reader.readEntries(...ends))).length;) {
+    for (const each of batch) yield* filesIn(each);
+  }
+}
+
+// Through the REST route, since Gradio's own upload drops the folders, whose names may hold repeats and captions.
+function upload(zone, files, trigger) {
+  if (!files.length) return;
+  const [progress, problem] = [zone.querySelector("progress"), zone.querySelector(".problem")];
+  const [form, request] = [new FormData(), new XMLHttpRequest()];
+  const first = files[0][0];
+  const folder = files.every(([name]) => name.startsWith(`${first.split("/")[0]}/`)) && first.split("/")[0];
+  const today = `Upload of ${new Date().toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" })}`;
+  form.append("name", [...(folder || (files.length > 1 ? today : first.replace(/\.\w+$/, "")))].slice(0, 200).join(""));
+  for (const [name, file] of files) form.append("files", file, name);
+  [progress.hidden, problem.hidden] = [false, true];
+  request.upload.onprogress = (sent) =>
+    sent.loaded < sent.total ? (progress.value = sent.loaded / sent.total) : progress.removeAttribute("value");
+  request.onloadend = () => {
+    progress.hidden = true;
+    if (request.status >= 200 && request.status < 300) {
+      return trigger(zone.closest(".region") ? "submit" : "upload", { action: "uploaded", ...request.response });
+    }
+    const plain =
+      request.status === 413 ? "That is more than the server takes in one upload." : "The upload broke off. Try again.";
+    problem.textContent = problemIn(request.response, plain);
+    problem.hidden = false;
+  };
+  request.open("POST", zone.dataset.upload);
+  request.responseType = "json";
+  request.send(form);
+}
+
+const base64 = (file) =>
+  new Promise((done) => {
+    const reader = new FileReader();
+    reader.onload = () => done([file.name, reader.result.split(",")[1] ?? ""]);
+    reader.readAsDataURL(file.slice(0, 2 ** 20 + 1)); // Enough for the server to refuse it as too large.
+  });
+
+function attachUploads(on, trigger) {
+  on("click", "[data-choose]", (button) => {
+    const input = button.closest(".dropzone").querySelector("input");
+    input.webkitdirectory = button.dataset.choose === "folder";
+    input.click();
+  });
+  on("change", ".dropzone input", (input) => {
+    upload(
+      input.closest(".dropzone"),
+      [...input.files].map((file) => [file.webkitRelativePath || file.name, file]),
+      trigger,
+    );
+    input.value = "";
+  });
+  on("dragover", ".dropzone", (zone, event) => (event.preventDefault(), zone.classList.add("over")));
+  on("dragleave", ".dropzone", (zone) => zone.classList.remove("over"));
+  on("drop", ".dropzone", async (zone, event) => {
+    event.preventDefault();
+    zone.classList.remove("over");
+    const dropped = [...event.dataTransfer.items].map((item) => [item.webkitGetAsEntry(), item.getAsFile()]);
+    const files = [];
+    for (const [entry, file] of dropped) {
+      if (entry) for await (const each of filesIn(entry)) files.push(each);
+      else if (file) files.push([file.name, file]);
+    }
+    upload(zone, files, trigger);
+  });
+  on("change", "[data-settings]", async (input) => {
+    trigger("upload", { files: await Promise.all([...input.files].slice(0, 8).map(base64)) });
+    input.value = "";
+  });
+}

@@ -45,6 +45,11 @@ def cases(every, usual):
     return [pytest.param(*case, marks=[] if usual(*case) else [pytest.mark.exhaustive]) for case in every]
 
 
+def usually(every, *usual):
+    """The same for a single parameter."""
+    return cases([(each,) for each in every], lambda each: each in usual)
+
+
 def merged(base, changes):
     result = dict(base)
     for key, value in changes.items():

@@ -79,6 +79,7 @@ def test_saving_under_ddp_on_two_machines_and_the_saved_keys_load(start_machine,
     assert any(weight.any() for name, weight in pipeline.unet.named_parameters() if "lora_B" in name)
 
 
+@pytest.mark.exhaustive  # tests/worker/test_control.py kills and resumes a machine, on loopback.
 def test_two_network_namespaces_train_and_resume_one_model(start_machine, two_hosts, bases, photos, tmp_path, settings):
     from tests.engine.weights import column, relative_error
 

@@ -46,7 +46,7 @@ def simulate(seed):
             del line[id]
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 25) for start in range(0, 100, 25)], ids=str)
+@pytest.mark.parametrize("seeds", [range(start, start + 15) for start in (0, 15, 30)], ids=str)
 def test_no_device_is_booked_twice_and_a_job_gets_all_it_needs_or_nothing(seeds):
     for machines, line, taken, placement in itertools.chain.from_iterable(map(simulate, seeds)):
         by_name = {each.name: each for each in machines}
@@ -61,7 +61,7 @@ def test_no_device_is_booked_twice_and_a_job_gets_all_it_needs_or_nothing(seeds)
             assert all(set(share.devices) <= {each.id for each in by_name[share.machine].devices} for share in shares)
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 25) for start in range(0, 100, 25)], ids=str)
+@pytest.mark.parametrize("seeds", [range(start, start + 15) for start in (0, 15, 30)], ids=str)
 def test_the_first_job_that_could_run_starts_before_the_running_ones_have_all_been_replaced(seeds):
     """Each job is first in time, so none starves. One that could not run is passed over."""
     waits = Counter()

@@ -63,7 +63,11 @@ def test_training_goes_on_without_its_scorer_and_says_so(train, missing):
     assert (report.failed_previews, run.log_file.read_text().count("not scored")) == ([], 1)
 
 
-@pytest.mark.parametrize("hardware", [{}, {"devices": 2, "strategy": "fsdp"}], ids=["single", "fsdp"])
+@pytest.mark.parametrize(
+    "hardware",
+    [pytest.param({}, marks=pytest.mark.exhaustive), {"devices": 2, "strategy": "fsdp"}],
+    ids=["single", "fsdp"],
+)
 def test_the_recommended_checkpoint_is_saved_never_pruned_and_exported(train, scorer, in_ranks, monkeypatch, hardware):
     in_ranks(ranks.with_scores, scores := [0.1, 0.3, 0.5, 0.6, 0.4, 0.4, 0.4])
     monkeypatch.setattr(Scorer, "score", Scorer.score)

@@ -6,13 +6,14 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from itertools import product
 
 import pytest
 
 from tests.engine import ranks
 from tests.engine.test_matrix import SGD
 from tests.engine.weights import column, relative_error
-from tests.support import free_port, small_job, wait_for, write_job
+from tests.support import cases, free_port, small_job, wait_for, write_job
 from tinct_core.engine.parallel import peers
 from tinct_core.engine.parallel.rendezvous import meeting_of
 from tinct_core.errors import Refusal
@@ -82,8 +83,12 @@ def test_a_ranks_error_reaches_both_machines_and_the_first_ones_log(machines, tm
     assert "On rank 1:\nTraceback" in Run(tmp_path / "run-0").log_file.read_text()
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
+@pytest.mark.parametrize(
+    ("victim", "number"),
+    cases(
+        product([0, 1], [signal.SIGKILL, signal.SIGSTOP]), lambda victim, number: victim == (number == signal.SIGSTOP)
+    ),
+)
 def test_when_a_whole_machine_is_lost_the_other_stops_and_names_it(machines, tmp_path, victim, number):
     [end] = machines(ranks.signal_own_machine, victim, 2, number, awaited=[1 - victim])
     assert end.startswith(f"Lost: Machine {victim} does not answer")

@@ -7,7 +7,7 @@ import torch
 
 from tests.engine import ranks
 from tests.engine.weights import column, identical, relative_error, weights
-from tests.support import cases, write_photos
+from tests.support import cases, usually, write_photos
 from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.runs import Report
 
@@ -69,9 +69,9 @@ def reference(train):
 
 def is_usual(layout, optimizer, precision):
     """Each stage meets both half precisions, with offload or without. test_flow_matrix.py has FSDP in bf16."""
-    return precision == "fp32" or (precision == "fp16") == (
-        layout in ("fsdp", "zero1+offload", "zero2", "zero3+offload")
-    )
+    if precision == "fp32":  # Offload meets SGD in half precision, and ZeRO meets AdamW with offload.
+        return not layout.startswith("zero") or ("offload" in layout) == (optimizer == "adamw")
+    return (precision == "fp16") == (layout in ("fsdp", "zero1+offload", "zero2", "zero3+offload"))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_the_comparison_fails_when_ranks_do_not_synchronise(train, reference, in
     assert error > 0.1
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", usually(LAYOUTS, "ddp", "zero1+offload", "zero2", "zero3", "fsdp"))
 def test_resume_is_bit_exact(train, layout):
     row = list(LAYOUTS).index(layout)
     # On three ranks the order of additions matters, and shards are uneven.

@@ -13,7 +13,7 @@ import pytest
 from tests.engine import ranks
 from tests.engine.test_matrix import LAYOUTS, SGD
 from tests.engine.weights import column, identical, relative_error, weights
-from tests.support import write_photos
+from tests.support import usually, write_photos
 from tinct_core.data.pictures import decode
 from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.engine.parallel.rendezvous import Meeting
@@ -59,7 +59,7 @@ def test_accumulation_under_deepspeed_is_what_was_asked(train, in_ranks, tmp_pat
     assert sorted(notes_in(tmp_path / "notes")) == [["0", "1"]] * 4 + [["1", "1"]] * 4
 
 
-@pytest.mark.parametrize("layout", ["ddp", "zero3"])
+@pytest.mark.parametrize("layout", usually(["ddp", "zero3"], "zero3"))
 @pytest.mark.export(True)
 def test_slow_caching_previews_and_disks_time_no_collective_out(train, in_ranks, tmp_path, layout):
     in_ranks(ranks.dawdle, tmp_path / "notes")
@@ -118,7 +118,9 @@ def test_a_signal_to_one_rank_stops_all_at_one_checkpoint_and_a_second_resume_go
     assert identical(weights(resumed), weights(unbroken))
 
 
-@pytest.mark.parametrize("layout", ["ddp", "zero1", "zero2+offload", "zero3", "fsdp"])
+@pytest.mark.parametrize(
+    "layout", usually(["ddp", "zero1", "zero2+offload", "zero3", "fsdp"], "ddp", "zero2+offload", "zero3", "fsdp")
+)
 def test_an_fp16_overflow_is_redone_on_every_rank(train, in_ranks, layout):
     job = {"train": {**SGD, "steps": 2}, "method": {"kind": "full"}}
     in_ranks(ranks.start_with_loss_scale, 2.0**24)

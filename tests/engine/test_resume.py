@@ -47,7 +47,11 @@ def checkpoints(run):
 
 @pytest.mark.parametrize(
     ("family", "kind", "optimizer", "precision"),
-    [("sd15", "lora", "adamw", "fp16"), ("sdxl", "full", "adamw", "bf16"), ("sd2", "lora", "sgd", "fp32")],
+    [
+        ("sd15", "lora", "adamw", "fp16"),
+        ("sdxl", "full", "adamw", "bf16"),
+        pytest.param("sd2", "lora", "sgd", "fp32", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_run_stopped_once_and_crashed_once_ends_bit_identical(
     train, at_step, photos, family, kind, optimizer, precision

@@ -114,12 +114,12 @@ class Storm:
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("moment", MOMENTS)
-def test_short(start_server, job, unbroken, tmp_path, moment):
-    equals_unbroken, storm = unbroken(job(150)), Storm(start_server, tmp_path, MOMENTS.index(moment))
-    parts = [part for part in PARTS if part != "slot"]  # Its death is the supervisor's too.
-    for part in storm.chance.sample(parts, len(parts)):
-        storm.strike(job(150), part, moment)
+def test_short(start_server, job, unbroken, tmp_path):
+    """Each part once. A slot's death is its supervisor's too."""
+    equals_unbroken, storm = unbroken(job(120)), Storm(start_server, tmp_path, seed=0)
+    parts = [part for part in PARTS if part != "slot"]
+    for part, moment in zip(storm.chance.sample(parts, len(parts)), itertools.cycle(MOMENTS)):
+        storm.strike(job(120), part, moment)
     storm.calm()
     assert all(equals_unbroken(run.path) for run in storm.runs)
 

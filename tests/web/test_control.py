@@ -139,6 +139,8 @@ def test_no_file_of_a_model_leads_out_of_the_allowed_folders(api, bases, photos,
     index.write_text(json.dumps({"weight_map": {"a": "../../../elsewhere/model.safetensors"}}))
     assert "other files than its shards" in problems(check(base))["model.base"]
     index.unlink()
+    of_another_variant = index.with_suffix(".bf16.json")
+    of_another_variant.write_text(json.dumps({"weight_map": {"a": "model-00001-of-00002.bf16.safetensors"}}))
     assert check(base).status_code == 200
     (base / "tokenizer" / "added_tokens.json").symlink_to(__file__)
     assert "TINCT_ALLOWED_PATHS" in problems(check(base))["model.base"]

@@ -17,6 +17,7 @@ from tinct_core.models.source import CONFIG_PATTERNS, Prediction, Source
 from tinct_core.values import HUB_ID
 
 WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(\.(?P<variant>fp16))?(-\d+-of-(?P<shards>\d+))?\.safetensors")
+SHARD = re.compile(r"[^/]+\.safetensors")
 
 
 class Folder:
@@ -124,7 +125,7 @@ class Folder:
         """The loaders would open whatever path a sharded model's index names."""
         for index in (self.path / part).glob("*.safetensors.index*.json"):
             shards = self.config(name := index.relative_to(self.path).as_posix()).get("weight_map")
-            if not isinstance(shards, dict) or not all(WEIGHTS.fullmatch(str(each)) for each in shards.values()):
+            if not isinstance(shards, dict) or not all(SHARD.fullmatch(str(each)) for each in shards.values()):
                 raise self.refusal(f"has a {name} that names other files than its shards; download it again")
 
     def _check_whole(self, name: str) -> None:

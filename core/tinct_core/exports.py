@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -11,7 +10,7 @@ from pydantic import BaseModel
 from tinct_core.errors import Failure, NotFound
 from tinct_core.files import locked
 from tinct_core.processes import python_module, spawn, stop, without_secrets
-from tinct_core.runs import VERIFICATION, Artifact, Report, Run, Verification
+from tinct_core.runs import VERIFIED, Artifact, Report, Run
 from tinct_core.settings import Settings
 
 
@@ -60,10 +59,22 @@ def kept_checkpoints(run: Run) -> list[KeptCheckpoint]:
         files, verified = [], False
         if folder := exported.get(step):
             files = run.artifacts((f"{run.exports.name}/{folder.name}",))
-            with suppress(FileNotFoundError, ValueError):
-                verified = not Verification.model_validate_json((folder / VERIFICATION).read_bytes()).problems
+            verified = is_verified(card_lines(folder))
         found.append(KeptCheckpoint(step=step, recommended=step == recommended, files=files, verified=verified))
     return found
+
+
+def card_lines(folder: Path) -> list[str]:
+    """Of the model in `output/` or in an export."""
+    try:
+        return (folder / "README.md").read_text(encoding="utf-8", errors="replace").splitlines()
+    except FileNotFoundError:
+        return []
+
+
+def is_verified(card: list[str]) -> bool:
+    """The card goes with its files, while the report starts anew whenever the run goes on."""
+    return any(line.startswith(VERIFIED) for line in card)
 
 
 def hold_checkpoint(run: Run, step: int, held: Path) -> Path:

@@ -42,8 +42,6 @@ ARTIFACTS = (
 
 VERIFIED = "**Verified.**"
 """How a line of the model card begins if the model passed."""
-VERIFICATION = ".verification.json"
-"""In the folder of a kept checkpoint's export."""
 
 
 class Progress(Stored):
@@ -56,7 +54,7 @@ class Progress(Stored):
     """The newest of the first prompt."""
 
 
-class Verification(Stored):
+class Verification(BaseModel):
     problems: list[str]
     error: float | None = None
     """How far the exported file's prediction is from the trained weights', as a share of `effect`."""

@@ -95,7 +95,7 @@ class Draft:
 
     def withdraw_inapplicable(self, family: str) -> None:
         """By the job's own declarations, so that the tables may carry what only some runs read."""
-        facts = self.options | {"family": family, "process": "flow matching" if FAMILIES[family].flow else "diffusion"}
+        facts = self.options | FAMILIES[family].facts
         for option in list(self.options):
             if any(facts.get(only.fact) not in only.values for only in _conditions(option)):
                 self.withdraw(option)

@@ -18,7 +18,7 @@ from tinct_core.engine.progress import Reporter
 from tinct_core.errors import Failure
 from tinct_core.fence import leave_if_superseded
 from tinct_core.files import atomic_folder
-from tinct_core.runs import VERIFICATION, Run, Verification
+from tinct_core.runs import Run, Verification
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,6 @@ def export_kept(run: Run, checkpoint: Checkpoint, model: ModelFiles, device: Dev
     formats = formats_for(run, model, device)
     with atomic_folder(run.exports / checkpoint.path.name, run.exports) as folder:
         verification = _write(formats, checkpoint, folder, Reporter(run, silent=True))
-        (folder / VERIFICATION).write_text(verification.model_dump_json())
     _conclude(formats, verification, f"{run.exports.name}/{checkpoint.path.name}")
 
 

@@ -7,12 +7,12 @@ from typing import Any
 from starlette.datastructures import QueryParams
 
 from tinct_core.curves import curves
-from tinct_core.exports import export_checkpoint, kept_checkpoints
+from tinct_core.exports import card_lines, export_checkpoint, is_verified, kept_checkpoints
 from tinct_core.files import size_in_words
 from tinct_core.jobs import SubmittedRun
 from tinct_core.likeness import COPY
 from tinct_core.previews import previews_by_step
-from tinct_core.runs import VERIFIED, Report
+from tinct_core.runs import Report
 from tinct_core.storage import clear_checkpoints
 from tinct_core.tail import last_lines
 from tinct_core.wording import ADAPTERS
@@ -33,7 +33,7 @@ class JobPage(JobActions):
         report, options, checkpoints = run.read_or_new(Report), run.written_job(), kept_checkpoints(run)
         files = [*(output := run.artifacts(("output",))), *(file for each in checkpoints for file in each.files)]
         card = next((file.path for file in files if file.path.endswith("/README.md")), None)
-        said = (run.path / card).read_text(encoding="utf-8").splitlines() if card else []
+        said = card_lines((run.path / card).parent) if card else []
         previews = previews_by_step(run)
         steps = list(previews) if query.get("previews") == "all" else some_steps(previews, report.recommended)
         return {
@@ -49,8 +49,7 @@ class JobPage(JobActions):
             "likeness": likeness_chart(report, job.steps),
             "charts": _charts(run, job.steps),
             "output": output,
-            # Its card knows, also while an extension has made the report start anew.
-            "output_is_verified": any(line.startswith(VERIFIED) for line in said),
+            "output_is_verified": is_verified(said),
             "card": card,
             "checkpoints": checkpoints,
             "kept": run.checkpoint_folders(),

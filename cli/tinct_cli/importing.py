@@ -3,13 +3,12 @@
 import re
 import shlex
 import sys
-import tempfile
 from pathlib import Path
 
 from tinct_core.errors import Refusal
 from tinct_core.importers.convert import import_job
 from tinct_core.importers.redaction import redact
-from tinct_core.importers.sources import read_file
+from tinct_core.importers.sources import read_file, settings_text
 from tinct_core.jobfile import MAX_FILE_BYTES
 
 SCRIPT = re.compile(r"\.py[\"']?(\s|$)")
@@ -38,7 +37,4 @@ def import_settings(arguments: list[str]) -> None:
 def _read(name: str) -> str:
     if name != "-":
         return read_file(Path(name), redact(name, []))
-    with tempfile.NamedTemporaryFile() as copy:  # So that it is decoded as a file is.
-        copy.write(sys.stdin.buffer.read(MAX_FILE_BYTES + 1))
-        copy.flush()
-        return read_file(Path(copy.name), "standard input")
+    return settings_text("standard input", sys.stdin.buffer.read(MAX_FILE_BYTES + 1))

@@ -1,4 +1,4 @@
-"""Reading and writing files so that a crash leaves the old content or the new, never a part."""
+"""Files: writing them so that a crash leaves the old content or the new, locking them, and their sizes."""
 
 import errno
 import fcntl
@@ -10,29 +10,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import chardet
-
-from tinct_core.errors import Refusal
-
-
-def encoding_of(data: bytes) -> str:
-    # No editor saves in these two, and plain ASCII such as "a +ZeVnLIqe- b" can pass for them.
-    return chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=["utf-7", "hz"])["encoding"] or "utf-8"
-
-
-def read_text(path: Path) -> str:
-    """A user's text file, in whichever encoding their editor saved it."""
-    data = path.read_bytes()
-    return data.decode(encoding_of(data))
-
-
-def as_text(name: str, data: bytes) -> str:
-    """The same for a file that was sent."""
-    try:
-        return data.decode(encoding_of(data))
-    except (ValueError, LookupError):
-        raise Refusal.of(name, "is not text; save it as UTF-8") from None
 
 
 def sha256(path: Path) -> str:

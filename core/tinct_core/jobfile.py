@@ -7,8 +7,8 @@ from typing import Any
 
 import tomli_w
 
+from tinct_core.encoding import encoding_of
 from tinct_core.errors import Refusal
-from tinct_core.files import read_text
 from tinct_core.job import DATASET_PREFIX, MODEL_PLACES, Job
 from tinct_core.models import HUB_FILE
 from tinct_core.options import Section, parsed
@@ -50,15 +50,7 @@ def job_toml(job: Job) -> str:
 
 def load_job(path: Path) -> Job:
     """Reads a user's job file. Every local path in the result is absolute."""
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise Refusal.of(str(path), "is larger than 1 MiB, so it is not a job file")
-        job = parse_job(tomllib.loads(read_text(path)))
-    except OSError as error:
-        raise Refusal.of(str(path), f"cannot be read: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, UnicodeError) as error:
-        raise Refusal.of(str(path), f"is not valid TOML: {error}") from None
-
+    job = parse_job(_read_toml(path))
     folder = path.absolute().parent
     places: list[tuple[Section | None, str, Callable[[str, Path], str]]] = [
         *((job.model, key, _hub_id_or_absolute) for key in MODEL_PLACES),
@@ -72,6 +64,19 @@ def load_job(path: Path) -> Job:
         if (location := getattr(section, key, None)) and not _is_a_word(key, location):
             setattr(section, key, locate(location, folder))
     return job
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise Refusal.of(str(path), "is larger than 1 MiB, so it is not a job file")
+        return tomllib.loads(data.decode(encoding_of(data)))
+    except OSError as error:
+        raise Refusal.of(str(path), f"cannot be read: {error.strerror}") from None
+    except (ValueError, LookupError, RecursionError) as error:
+        raise Refusal.of(str(path), f"is not valid TOML: {error}") from None
 
 
 def _is_a_word(key: str, location: str) -> bool:

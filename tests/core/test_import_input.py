@@ -11,6 +11,8 @@ import pytest
 from tinct_cli.importing import import_settings
 from tinct_core.errors import Refusal
 from tinct_core.importers.convert import import_job
+from tinct_core.importers.sources import settings_text
+from tinct_core.jobfile import MAX_FILE_BYTES, load_job
 
 COMMAND = "python train_db.py --train_data_dir 'D:/my photos' --output_name 'Zoë #1' --seed 7 --color_aug"
 
@@ -74,6 +76,20 @@ def test_files_that_are_no_settings_are_refused(tmp_path):
     for name, cause in {"model.safetensors": "larger than 1 MiB", "gone": "cannot be read", "": "not a file"}.items():
         with pytest.raises(Refusal, match=cause):
             import_settings([str(tmp_path / name)])
+
+
+def test_a_file_that_was_cut_at_the_limit_is_refused_although_it_has_fewer_characters():
+    sent = ("seed = 7 #" + "犬" * MAX_FILE_BYTES).encode()[: MAX_FILE_BYTES + 3]
+    with pytest.raises(Refusal, match="larger than 1 MiB"):
+        settings_text("config.toml", sent)
+
+
+@pytest.mark.parametrize("value", ["[" * 5000, "9" * 5000], ids=["deep", "long"])
+def test_a_job_file_that_the_parser_gives_up_on_is_refused_as_an_import_is(tmp_path, value):
+    (file := tmp_path / "job.toml").write_text(f"seed = {value}")
+    for read in (load_job, lambda file: import_settings([str(file)])):
+        with pytest.raises(Refusal, match="not valid TOML"):
+            read(file)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from typing import TextIO
 
 from tinct_core.data.listing import Finder, Listing
 from tinct_core.data.tables import MAX_TABLE_BYTES, BadText, NoCaptions, as_caption, rows_of
+from tinct_core.encoding import encoding_of
 from tinct_core.errors import Problem
-from tinct_core.files import encoding_of
 from tinct_core.values import MAX_CAPTION_LENGTH
 
 UNICODE = ("ascii", "utf")

@@ -9,21 +9,30 @@ from typing import Any
 
 from tinct_core.data.kohya import concept_of
 from tinct_core.data.listing import list_folder
+from tinct_core.encoding import encoding_of
 from tinct_core.errors import Refusal
-from tinct_core.files import as_text
 from tinct_core.jobfile import MAX_FILE_BYTES
 
 MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 TOO_LARGE = "is larger than 1 MiB, so it is no settings file"
 
 
+def settings_text(name: str, data: bytes) -> str:
+    """A reader need take only one byte more than the limit, for the rest to be refused and not silently lost."""
+    if len(data) > MAX_FILE_BYTES:
+        raise Refusal.of(name, TOO_LARGE)
+    try:
+        return data.decode(encoding_of(data))
+    except (ValueError, LookupError):
+        raise Refusal.of(name, "is not text; save it as UTF-8") from None
+
+
 def read_file(path: Path, name: str) -> str:
     try:
         if path.exists() and not path.is_file():
             raise Refusal.of(name, "is not a file")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise Refusal.of(name, TOO_LARGE)
-        return as_text(name, path.read_bytes())
+        with path.open("rb") as file:
+            return settings_text(name, file.read(MAX_FILE_BYTES + 1))
     except OSError as error:
         raise Refusal.of(name, f"cannot be read: {error.strerror}") from None
     except ValueError:

@@ -12,8 +12,8 @@ from starlette.datastructures import QueryParams
 
 from tinct_core.data.listing import HIDDEN
 from tinct_core.errors import NotFound, Problem, Refusal, refuse_if_any
-from tinct_core.files import as_text
 from tinct_core.importers.convert import job_from_texts, job_from_toml
+from tinct_core.importers.sources import settings_text
 from tinct_core.job import DATASET_PREFIX, Job
 from tinct_core.jobfile import job_toml
 from tinct_core.plan import Plan
@@ -107,7 +107,7 @@ class NewJobPage(Page):
 
     def _imported(self, texts: Texts, upload: Asked) -> Updates:
         try:
-            files = {name: as_text(name, base64.b64decode(content)) for name, content in upload.get("files", ())}
+            files = {name: settings_text(name, base64.b64decode(content)) for name, content in upload.get("files", ())}
             job, warnings = job_from_texts(files or {"the text": texts[PASTED]})
         except Refusal as refusal:
             return {self.form.imported: macro("imported", str(refusal).splitlines(), True)}

@@ -1,0 +1,8 @@
+"""Which encoding a user's editor or archiver wrote."""
+
+import chardet
+
+
+def encoding_of(data: bytes) -> str:
+    # No editor saves in these two, and plain ASCII such as "a +ZeVnLIqe- b" can pass for them.
+    return chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=["utf-7", "hz"])["encoding"] or "utf-8"

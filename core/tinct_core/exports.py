@@ -100,5 +100,5 @@ def _missing(run: Run, step: int) -> NotFound:
 def _link(source: str, target: str) -> None:
     try:
         Path(target).hardlink_to(source)
-    except PermissionError:  # Some file systems have no hard links.
+    except OSError:  # Some file systems have no hard links, and each says so by another number.
         shutil.copyfile(source, target)

@@ -1,6 +1,11 @@
 """What is known of a run's exports and previews without the engine."""
 
-from tinct_core.exports import kept_checkpoints
+import errno
+from pathlib import Path
+
+import pytest
+
+from tinct_core.exports import hold_checkpoint, kept_checkpoints
 from tinct_core.runs import Run
 
 
@@ -9,3 +14,15 @@ def test_a_users_own_copy_of_an_export_is_passed_over(tmp_path):
     for name in ("step-000002", "step-000002.old"):
         (run.exports / name).mkdir(parents=True)
     assert [each.step for each in kept_checkpoints(run)] == [2]
+
+
+@pytest.mark.parametrize("number", [errno.EPERM, errno.EOPNOTSUPP, errno.EXDEV])
+def test_a_checkpoint_is_copied_where_it_cannot_be_linked(tmp_path, monkeypatch, number):
+    def refuse(*_):
+        raise OSError(number, "no links here")
+
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    run = Run(tmp_path)
+    (run.checkpoints / "step-000002").mkdir(parents=True)
+    (run.checkpoints / "step-000002" / "index.json").write_text("{}")
+    assert (hold_checkpoint(run, 2, tmp_path / "held") / "index.json").read_text() == "{}"

@@ -5,7 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from tinct_core.data.pictures import decode_small
+from tinct_core.data.pictures import BadPicture, decode_small
+from tinct_core.errors import NotFound
 from tinct_core.runs import Run
 
 NAME = re.compile(r"step-(\d+)-(\d+)\.png")
@@ -22,7 +23,11 @@ def previews_by_step(run: Run) -> dict[int, dict[int, str]]:
 
 
 def thumbnail(file: Path) -> bytes:
-    """As a JPEG, since a page may show hundreds."""
+    """As a JPEG, since a page may show hundreds. There is none for a file that cannot be decoded."""
+    try:
+        small = decode_small(file, THUMBNAIL_SIDE)
+    except BadPicture as error:
+        raise NotFound(f"{file.name} {error}") from None
     with io.BytesIO() as jpeg:
-        decode_small(file, THUMBNAIL_SIDE).save(jpeg, "JPEG", quality=88)
+        small.save(jpeg, "JPEG", quality=88)
         return jpeg.getvalue()

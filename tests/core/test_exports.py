@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from tinct_core.errors import NotFound
 from tinct_core.exports import hold_checkpoint, kept_checkpoints
+from tinct_core.previews import thumbnail
 from tinct_core.runs import Run
 
 
@@ -26,3 +28,9 @@ def test_a_checkpoint_is_copied_where_it_cannot_be_linked(tmp_path, monkeypatch,
     (run.checkpoints / "step-000002").mkdir(parents=True)
     (run.checkpoints / "step-000002" / "index.json").write_text("{}")
     assert (hold_checkpoint(run, 2, tmp_path / "held") / "index.json").read_text() == "{}"
+
+
+def test_a_damaged_preview_has_no_thumbnail(tmp_path):
+    (file := tmp_path / "step-000000-00.png").write_text("no picture")
+    with pytest.raises(NotFound, match="not a picture"):
+        thumbnail(file)

@@ -13,6 +13,9 @@ from tinct_core.processes import python_module, spawn, stop, without_secrets
 from tinct_core.runs import VERIFIED, Artifact, Report, Run
 from tinct_core.settings import Settings
 
+HELD_FOR_EXPORT = ".checkpoint"
+"""The folder in `exports/` that keeps a checkpoint while it is exported."""
+
 
 def export_checkpoint(run: Run, step: int, settings: Settings) -> list[Artifact]:
     """Returns its files, under `exports/`. The run may be training meanwhile."""
@@ -20,7 +23,7 @@ def export_checkpoint(run: Run, step: int, settings: Settings) -> list[Artifact]
         raise _missing(run, step)
     # One at a time, since each loads a whole model into the host's memory.
     with locked(settings.folder("cache") / ".exports.lock", wait=True):
-        held = run.exports / ".checkpoint"
+        held = run.exports / HELD_FOR_EXPORT
         shutil.rmtree(held, ignore_errors=True)
         try:
             checkpoint = hold_checkpoint(run, step, held)

@@ -7,7 +7,9 @@ from contextlib import suppress
 from pydantic import BaseModel
 
 from tinct_core.checkpoint_index import is_whole
+from tinct_core.datasets.upload import remove_abandoned_uploads
 from tinct_core.errors import Conflict, NotFound
+from tinct_core.exports import HELD_FOR_EXPORT
 from tinct_core.files import remove_folder, size_of
 from tinct_core.jobs import TASK, UNREADABLE, Jobs, SubmittedRun
 from tinct_core.runs import Report
@@ -16,6 +18,12 @@ from tinct_core.settings import Settings
 from tinct_core.tasks import Task
 
 DAY = 24 * 3600
+UNFINISHED = (
+    "datasets/.*.partial",
+    "runs/.*.partial",
+    "runs/*/exports/.*.partial",
+    f"runs/*/exports/{HELD_FOR_EXPORT}",
+)
 
 
 class Usage(BaseModel):
@@ -64,8 +72,17 @@ def clear_checkpoints(run: SubmittedRun, *, everything: bool = False) -> int:
     return freed
 
 
+def clear_old_checkpoints(jobs: Jobs) -> int:
+    """Of every job that neither waits nor runs."""
+    freed = 0
+    for run in jobs.all():
+        with suppress(Conflict, NotFound, *UNREADABLE):
+            freed += clear_checkpoints(run)
+    return freed
+
+
 def remove_leftovers(settings: Settings) -> None:
-    """Uploads and deletions that a crash cut short, and the captionings of data sets that are gone."""
+    """What a crash left of uploads, exports and deletions, and the tasks of data sets and jobs that are gone."""
     jobs = Jobs(settings)
     for id in jobs.ids(TASK):
         with suppress(NotFound, *UNREADABLE):
@@ -75,16 +92,8 @@ def remove_leftovers(settings: Settings) -> None:
             )
             if is_orphan and task.state.status in ENDED:
                 remove_folder(task.path, jobs.root)
-    for partial in (each for name in ("runs", "datasets") for each in settings.folder(name).glob(".*.partial")):
+    remove_abandoned_uploads(settings.folder("datasets"))
+    for folder in [each for pattern in UNFINISHED for each in settings.home.glob(pattern)]:
         with suppress(FileNotFoundError):
-            if time.time() - partial.stat().st_mtime > DAY:
-                shutil.rmtree(partial, ignore_errors=True)
-
-
-def clear_old_checkpoints(jobs: Jobs) -> int:
-    """Of every job that neither waits nor runs."""
-    freed = 0
-    for run in jobs.all():
-        with suppress(Conflict, NotFound, *UNREADABLE):
-            freed += clear_checkpoints(run)
-    return freed
+            if time.time() - folder.stat().st_mtime > DAY:
+                shutil.rmtree(folder, ignore_errors=True)

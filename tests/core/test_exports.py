@@ -1,6 +1,7 @@
 """What is known of a run's exports and previews without the engine."""
 
 import errno
+import os
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from tinct_core.errors import NotFound
 from tinct_core.exports import hold_checkpoint, kept_checkpoints
 from tinct_core.previews import thumbnail
 from tinct_core.runs import Run
+from tinct_core.storage import remove_leftovers
 
 
 def test_a_users_own_copy_of_an_export_is_passed_over(tmp_path):
@@ -34,3 +36,15 @@ def test_a_damaged_preview_has_no_thumbnail(tmp_path):
     (file := tmp_path / "step-000000-00.png").write_text("no picture")
     with pytest.raises(NotFound, match="not a picture"):
         thumbnail(file)
+
+
+def test_what_a_killed_export_or_upload_left_is_removed_once_it_is_old(settings):
+    exports = settings.folder("runs") / "run" / "exports"
+    left = [exports / ".a.partial", exports / ".checkpoint", settings.folder("datasets") / ".a.upload"]
+    old, new = exports / "step-000002", exports / ".b.partial"
+    for folder in (*left, old, new):
+        folder.mkdir(parents=True)
+    for folder in (*left, old):
+        os.utime(folder, (0, 0))
+    remove_leftovers(settings)
+    assert [folder for folder in (*left, old, new) if folder.exists()] == [old, new]

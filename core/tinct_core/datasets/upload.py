@@ -54,7 +54,7 @@ class Upload:
 @contextmanager
 def receiving(root: Path) -> Iterator[Upload]:
     """Receives beside the data sets, so that a rename takes the files in. What is not taken is removed."""
-    _remove_abandoned(root)
+    remove_abandoned_uploads(root)
     folder = root / f".{secrets.token_hex(8)}{SUFFIX}"
     folder.mkdir()
     try:
@@ -64,7 +64,7 @@ def receiving(root: Path) -> Iterator[Upload]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _remove_abandoned(root: Path) -> None:
+def remove_abandoned_uploads(root: Path) -> None:
     """A server that is killed during an upload leaves gigabytes behind."""
     for folder in root.glob(f".*{SUFFIX}"):
         with suppress(OSError):

@@ -243,6 +243,15 @@ def test_a_released_data_set_opens_unchanged(datasets):
     assert (summary.read_bytes(), stored(datasets, dataset.id)) == before
 
 
+@pytest.mark.parametrize("file", ["edits.jsonl", "adding.json"])
+def test_a_later_releases_record_is_refused_by_name_and_not_acted_on(datasets, create, file):
+    id = create({"a.png": png()})
+    (datasets.files(id).parent / file).write_text('{"format": 2, "paths": ["a.png"]}')
+    with pytest.raises(Refusal, match=f"{file}: is stored in format 2"):
+        datasets.read(id)
+    assert list(stored(datasets, id)) == ["a.png"]
+
+
 def test_a_zip_with_an_enormous_directory_is_refused_unread(tmp_path, monkeypatch):
     size = archive.MAX_DIRECTORY_BYTES + 1
     with (tmp_path / "a.zip").open("wb") as file:

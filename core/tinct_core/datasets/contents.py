@@ -60,7 +60,7 @@ class Contents:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.journal = Journal(folder / "edits.jsonl")
+        self.journal = Journal(folder)
         self.entries: dict[str, Entry] = {}
         self.listing = Listing(folder / "files")
         self._is_current = False

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from tinct_core.stored import Stored
+
 
 class Generated(BaseModel):
     recipe: str
@@ -14,8 +16,8 @@ class Generated(BaseModel):
     """The caption's, so that no other text is ever taken for the model's."""
 
 
-class Edit(BaseModel):
-    format: int = 1
+class Edit(Stored):
+    FILE = "edits.jsonl"
     files: list[str] = []
     """The pictures whose captions are written or removed."""
     generated: Generated | None = None
@@ -27,8 +29,8 @@ class Edit(BaseModel):
 class Journal:
     """Used under the data set's lock. An edit is noted before it is made, so a crash costs at most a needless read."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._position = path, 0
+    def __init__(self, folder: Path) -> None:
+        self._path, self._position = folder / Edit.FILE, 0
 
     def note(self, edit: Edit) -> None:
         with self._path.open("ab") as file:

@@ -5,22 +5,19 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from tinct_core.data.captions import read_captions
 from tinct_core.data.listing import ORPHAN, ORPHAN_MASK, Listing, fold, is_hidden
 from tinct_core.datasets.contents import Contents, list_files
 from tinct_core.datasets.journal import Edit
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.files import sync, write_text
+from tinct_core.stored import Stored
 
-UNFINISHED = "adding.json"
 
-
-class Addition(BaseModel):
+class Addition(Stored):
     """On disk while files are moved in, so that they can be taken out again after a refusal or a crash."""
 
-    format: int = 1
+    FILE = "adding.json"
     paths: list[str]
     """New files and folders, each after the folder that holds it."""
 
@@ -43,7 +40,7 @@ def add(contents: Contents, received: Path) -> None:
     refuse_if_any(Problem("files", f"{str(name)!r} is already in the data set; rename it") for name in taken)
 
     contents.journal.note(Edit(relist=True))
-    write_text(contents.folder / UNFINISHED, Addition(paths=[str(name) for name in new]).model_dump_json())
+    write_text(contents.folder / Addition.FILE, Addition(paths=[str(name) for name in new]).model_dump_json())
     try:
         for name in new:
             if (received / name).is_dir():
@@ -55,14 +52,14 @@ def add(contents: Contents, received: Path) -> None:
             raise Refusal.of("files", f"{cause}; upload them as a data set of their own")
         for folder in {(files / name).parent for name in new}:
             sync(folder)
-        (contents.folder / UNFINISHED).unlink()
+        (contents.folder / Addition.FILE).unlink()
         sync(contents.folder)
     finally:
         undo_unfinished_addition(contents.folder)
 
 
 def undo_unfinished_addition(folder: Path) -> None:
-    if (record := folder / UNFINISHED).exists():
+    if (record := folder / Addition.FILE).exists():
         for name in reversed(Addition.model_validate_json(record.read_bytes()).paths):
             path = folder / "files" / name
             with suppress(FileNotFoundError):

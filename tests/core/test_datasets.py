@@ -17,7 +17,9 @@ from tinct_core.data.captions import read_captions
 from tinct_core.data.listing import list_folder
 from tinct_core.data.pictures import decode
 from tinct_core.datasets import Datasets, contents, membership, survey
+from tinct_core.datasets.gallery import GalleryQuery
 from tinct_core.errors import NotFound, Refusal
+from tinct_core.options import parsed
 
 
 def encoded(image, format="PNG", **options):
@@ -35,6 +37,10 @@ def named(files):
 
 def captions(datasets, id):
     return {each.file: each.caption for each in datasets.read(id).images}
+
+
+def gallery(datasets, id, **query):
+    return datasets.gallery(id, parsed(GalleryQuery, query))
 
 
 def stored(datasets, id):
@@ -65,7 +71,7 @@ def test_the_gallery_shows_crops_and_warnings(datasets, create):
         "strip.jpg": encoded(picture(1024, 128, 2), "JPEG", exif=sideways),
     }
     id = create(files | {f"{name}.txt": "a cat" for name in ("broken", "strip")})
-    items = {item.file: item for item in datasets.gallery(id, resolution=64).items}
+    items = {item.file: item for item in gallery(datasets, id, resolution=64).items}
     assert {file: [each.kind for each in item.warnings] for file, item in items.items()} == {
         "a.png": [],
         "broken.png": ["unreadable"],
@@ -79,29 +85,29 @@ def test_the_gallery_shows_crops_and_warnings(datasets, create):
     assert (items["a.png"].author, items["small.png"].author, items["broken.png"].crop) == ("person", "none", None)
 
     def found(**view):
-        page = datasets.gallery(id, **{"resolution": 64} | view)
+        page = gallery(datasets, id, **{"resolution": 64} | view)
         return page.total, [item.file for item in page.items]
 
     assert found(only_warnings=True, offset=1, limit=2) == (4, ["copy.png", "small.png"])
     assert found(only_warnings=True, resolution=1024)[0] == 5
     assert (found(search="dOG"), found(search="STRIP")) == ((1, ["a.png"]), (1, ["strip.jpg"]))
     datasets.set_captions(id, {"copy.png": items["copy.png"].caption})
-    assert [each.kind for each in datasets.gallery(id, resolution=64).items[2].warnings] == ["duplicate"]
+    assert [each.kind for each in gallery(datasets, id, resolution=64).items[2].warnings] == ["duplicate"]
     with pytest.raises(Refusal, match="resolution"):
-        datasets.gallery(id, resolution=100)
+        gallery(datasets, id, resolution=100)
 
 
 def test_a_page_waits_only_for_its_own_pictures_and_none_is_read_twice(datasets, create, settings, monkeypatch):
     id = create({f"{index:02}.png": png(index % 29) for index in range(30)})
     go_on, read = threading.Event(), survey.facts_of
     monkeypatch.setattr(survey, "facts_of", lambda path: (path.stem < "04" or go_on.wait(5)) and read(path))
-    first = datasets.gallery(id, limit=4)
+    first = gallery(datasets, id, limit=4)
     assert ([item.original for item in first.items], first.pending) == ([(64, 64)] * 4, 26)
     go_on.set()
     wait_for(lambda: list(datasets.files(id).parent.glob("cache/*.json")), 5)
 
     monkeypatch.setattr(survey, "facts_of", None)
-    last = Datasets(settings).gallery(id, resolution=64, only_warnings=True)
+    last = gallery(Datasets(settings), id, resolution=64, only_warnings=True)
     assert ([item.file for item in last.items], last.pending) == (["29.png"], 0)
 
 
@@ -116,18 +122,18 @@ def test_another_process_sees_each_edit_and_reads_again_only_what_changed(datase
         assert captions(datasets, id) == {"a.jpg": "both", "a.png": "one line", "b.png": None}
         other.set_captions(id, {"a.jpg": "its own"})
         assert other.set_generated_caption(id, other.entries(id)[2], "a model's", "recipe")
-        assert [item.author for item in datasets.gallery(id).items] == ["person", "person", "model"]
+        assert [item.author for item in gallery(datasets, id).items] == ["person", "person", "model"]
     assert datasets.read(id) == Datasets(settings).read(id)
 
     thumbnail = datasets.thumbnail(id, "b.png").read_bytes()
     other.remove_pictures(id, ["b.png"])
     other.add_files(id, named({"b.png": png(2, (64, 128)), "b.txt": "a model's"}))
-    item = datasets.gallery(id).items[2]
+    item = gallery(datasets, id).items[2]
     assert (item.original, item.author) == ((64, 128), "person")
     assert datasets.thumbnail(id, "b.png").read_bytes() != thumbnail
     other.delete(id)
     with pytest.raises(NotFound):
-        datasets.gallery(id)
+        gallery(datasets, id)
 
 
 def test_concurrent_edits_lose_nothing(datasets, create, settings):
@@ -159,7 +165,7 @@ def test_removal_takes_a_pictures_own_files_and_leaves_a_sound_set(datasets, cre
     files = dict.fromkeys(["a.png", "a.jpg", "b.png", "c.png", "d.png", "masks/a.png", "masks/stray.png"], png())
     table = "file_name,text\nb.png,bee\nc.png,sea\n"
     id = create(files | {"a.txt": "both", "a.jpg.caption": "x", "b.png.txt": "b", "b.txt": "b", "metadata.csv": table})
-    assert [item.mask for item in datasets.gallery(id).items] == [True, True, False, False, False]
+    assert [item.mask for item in gallery(datasets, id).items] == [True, True, False, False, False]
     assert datasets.remove_pictures(id, ["a.jpg", "b.png", "b.png"]) == 2
     assert captions(datasets, id) == {"a.png": "both", "c.png": "sea", "d.png": None}
     assert not {"a.jpg.caption", "b.png.txt", "b.txt"} & set(stored(datasets, id))
@@ -239,7 +245,7 @@ def test_a_released_data_set_opens_unchanged(datasets):
     summary = datasets.root / dataset.id / "dataset.json"
     before = summary.read_bytes(), stored(datasets, dataset.id)
     assert datasets.thumbnail(dataset.id, dataset.cover).exists()
-    assert [item.author for item in datasets.gallery(dataset.id).items] == ["person", "none"]
+    assert [item.author for item in gallery(datasets, dataset.id).items] == ["person", "none"]
     assert (summary.read_bytes(), stored(datasets, dataset.id)) == before
 
 

@@ -23,7 +23,7 @@ Known = Mapping[str, Facts | BadPicture]
 _bucket = lru_cache(maxsize=4096)(nearest_bucket)  # A camera's pictures come in few sizes.
 
 
-class View(BaseModel, use_attribute_docstrings=True):
+class GalleryQuery(BaseModel, use_attribute_docstrings=True):
     resolution: Side = 1024
     """The training resolution, which decides buckets and crops."""
     offset: int = Field(0, ge=0)
@@ -33,24 +33,26 @@ class View(BaseModel, use_attribute_docstrings=True):
     only_warnings: bool = False
 
 
-class Pages:
+class Pager:
+    """Keeps its last review, since the pages of one set are asked for one after the other."""
+
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
         self._last_review: tuple[object, dict[str, list[Finding]]] = (None, {})
 
-    def page(self, entries: Sequence[Entry], view: View) -> Gallery:
-        text, window = view.search.strip().casefold(), slice(view.offset, view.offset + view.limit)
+    def page(self, entries: Sequence[Entry], query: GalleryQuery) -> Gallery:
+        text, window = query.search.strip().casefold(), slice(query.offset, query.offset + query.limit)
         matches = [each for each in entries if text in each.file.casefold() or text in each.caption.casefold()]
         known = self._survey.look(entries, first=matches[window])
-        findings = self._findings(entries, known, view.resolution)
+        findings = self._findings(entries, known, query.resolution)
         has_captions = any(entry.caption for entry in entries)
 
         def warnings(entry: Entry) -> list[Finding]:
             return [*findings.get(entry.file, ()), *_of_caption(entry, others_have_one=has_captions)]
 
-        if view.only_warnings:
+        if query.only_warnings:
             matches = [entry for entry in matches if entry.stamp in known and warnings(entry)]
-        items = [_item(entry, known[entry.stamp], warnings(entry), view.resolution) for entry in matches[window]]
+        items = [_item(entry, known[entry.stamp], warnings(entry), query.resolution) for entry in matches[window]]
         return Gallery(items=items, total=len(matches), pending=sum(entry.stamp not in known for entry in entries))
 
     def _findings(self, entries: Sequence[Entry], known: Known, resolution: int) -> dict[str, list[Finding]]:

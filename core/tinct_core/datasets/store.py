@@ -17,13 +17,12 @@ from tinct_core.data.pictures import BadPicture, decode_small
 from tinct_core.data.records import Skipped
 from tinct_core.datasets import membership
 from tinct_core.datasets.contents import Contents, Entry, clean_caption, list_files
-from tinct_core.datasets.gallery import Pages, View
+from tinct_core.datasets.gallery import GalleryQuery, Pager
 from tinct_core.datasets.records import MAX_NAME_LENGTH, Captioned, Dataset, DatasetContents, Gallery
 from tinct_core.datasets.survey import Survey
 from tinct_core.datasets.upload import Upload, receiving
 from tinct_core.errors import NotFound, Refusal
 from tinct_core.files import atomic_file, atomic_folder, locked, remove_folder, write_text
-from tinct_core.options import explain
 from tinct_core.settings import Settings
 from tinct_core.values import MAX_CAPTION_LENGTH
 
@@ -38,7 +37,7 @@ Files = Upload | Iterable[tuple[str, IO[bytes]]]
 
 class _Remembered(NamedTuple):
     contents: Contents
-    pages: Pages
+    pager: Pager
 
 
 class Datasets:
@@ -97,22 +96,9 @@ class Datasets:
             images = [Captioned(file=file, caption=entry.caption or None) for file, entry in contents.entries.items()]
             return DatasetContents(**dict(self.summary(id)), images=images, skipped=contents.skipped)
 
-    def gallery(
-        self,
-        id: str,
-        *,
-        resolution: int = 1024,
-        offset: int = 0,
-        limit: int = 48,
-        search: str = "",
-        only_warnings: bool = False,
-    ) -> Gallery:
-        try:
-            view = View(resolution=resolution, offset=offset, limit=limit, search=search, only_warnings=only_warnings)
-        except ValidationError as error:
-            raise Refusal(*explain(error.errors(), View)) from None
+    def gallery(self, id: str, query: GalleryQuery) -> Gallery:
         entries = self.entries(id)
-        return self._remembered(id).pages.page(entries, view)
+        return self._remembered(id).pager.page(entries, query)
 
     def thumbnail(self, id: str, file: str) -> Path:
         """A JPEG, whose name changes if the picture does. There is none for a picture that cannot be decoded."""
@@ -247,7 +233,7 @@ class Datasets:
 
     def _remember(self, id: str) -> _Remembered:
         folder = self.root / id
-        return _Remembered(Contents(folder), Pages(Survey(folder / "cache", partial(self._locked, id))))
+        return _Remembered(Contents(folder), Pager(Survey(folder / "cache", partial(self._locked, id))))
 
     def _thumbnail_file(self, id: str, entry: Entry) -> Path:
         return self.root / id / "cache" / "thumbnails" / f"{entry.stamp}.jpg"

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Body, Header, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from tinct_core.datasets import Dataset, DatasetContents, Gallery
-from tinct_core.datasets.gallery import View
+from tinct_core.datasets.gallery import GalleryQuery
 from tinct_core.datasets.records import MAX_NAME_LENGTH
 from tinct_core.errors import NotFound
 from tinct_core.options import Section
@@ -72,9 +72,9 @@ def rename_dataset(id: str, body: Renaming, datasets: TheDatasets) -> Dataset:
 
 
 @router.get("/{id}/pictures")
-def list_pictures(id: str, view: Annotated[View, Query()], datasets: TheDatasets) -> Gallery:
+def list_pictures(id: str, query: Annotated[GalleryQuery, Query()], datasets: TheDatasets) -> Gallery:
     """A page of pictures, each with its caption, bucket, crop and warnings."""
-    return datasets.gallery(id, **dict(view))
+    return datasets.gallery(id, query)
 
 
 @router.get("/{id}/thumbnails/{file:path}", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}})

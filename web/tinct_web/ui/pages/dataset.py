@@ -6,6 +6,7 @@ import gradio as gr
 from starlette.datastructures import QueryParams
 
 from tinct_core.datasets.captioning import DEFAULT_MODEL, Captioning
+from tinct_core.datasets.gallery import GalleryQuery
 from tinct_core.options import parsed
 from tinct_core.task_queue import submit_captioning, task_views
 from tinct_core.wording import counted
@@ -22,17 +23,16 @@ class DatasetPage(JobActions):
     def facts(self, query: QueryParams) -> dict[str, Any]:
         dataset, page = self.datasets.summary(query.get("id", "")), number_in(query, "page", 1)
         resolution = number_in(query, "resolution", RESOLUTIONS[-1])
-        gallery = self.datasets.gallery(
-            dataset.id,
-            resolution=resolution,
-            offset=(page - 1) * PER_PAGE,
-            limit=PER_PAGE,
-            search=query.get("search", ""),
-            only_warnings=bool(query.get("warnings")),
-        )
+        wanted = {
+            "resolution": resolution,
+            "offset": (page - 1) * PER_PAGE,
+            "limit": PER_PAGE,
+            "search": query.get("search", ""),
+            "only_warnings": bool(query.get("warnings")),
+        }
         return {
             "dataset": dataset,
-            "gallery": gallery,
+            "gallery": self.datasets.gallery(dataset.id, parsed(GalleryQuery, wanted)),
             "skipped": self.datasets.skipped(dataset.id),
             "captionings": task_views(self.queue, dataset.id, 1),
             "resolution": resolution,

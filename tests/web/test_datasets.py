@@ -13,6 +13,7 @@ from tests.core.test_datasets import png
 from tinct_core.datasets import Datasets
 from tinct_web.api import datasets as routes
 from tinct_web.api import errors, multipart
+from tinct_web.guards import with_headers
 
 FORM = {"Content-Type": "multipart/form-data; boundary=b"}
 END = b"--b--\r\n"
@@ -31,6 +32,7 @@ def app(settings):
     app = FastAPI()
     app.include_router(routes.router)
     errors.install(app)
+    app.add_middleware(with_headers)
     app.state.datasets = Datasets(settings)
     return app
 

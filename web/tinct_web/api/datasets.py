@@ -81,7 +81,7 @@ def list_pictures(id: str, query: Annotated[GalleryQuery, Query()], datasets: Th
 def read_thumbnail(id: str, file: str, datasets: TheDatasets, if_none_match: Annotated[str, Header()] = "") -> Response:
     path = datasets.thumbnail(id, file)
     # A browser asks each time, since another picture may take the name.
-    headers = {"ETag": f'"{path.stem}"', "Cache-Control": "private, no-cache", "X-Content-Type-Options": "nosniff"}
+    headers = {"ETag": f'"{path.stem}"', "Cache-Control": "private, no-cache"}
     if headers["ETag"] in if_none_match:
         return Response(status_code=HTTPStatus.NOT_MODIFIED, headers=headers)
     try:

@@ -96,6 +96,11 @@ def is_disk_full(error: BaseException) -> bool:
     return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
+def free_bytes(path: Path) -> int:
+    """On the disk that holds it."""
+    return shutil.disk_usage(path).free
+
+
 def size_of(path: Path) -> int:
     """The bytes of a file or a folder. Links are not followed, and what vanishes meanwhile counts nothing."""
     total = 0

@@ -10,7 +10,7 @@ from tinct_core.checkpoint_index import is_whole
 from tinct_core.datasets.upload import remove_abandoned_uploads
 from tinct_core.errors import Conflict, NotFound
 from tinct_core.exports import HELD_FOR_EXPORT
-from tinct_core.files import remove_folder, size_of
+from tinct_core.files import free_bytes, remove_folder, size_of
 from tinct_core.jobs import TASK, UNREADABLE, Jobs, SubmittedRun
 from tinct_core.runs import Report
 from tinct_core.scheduling.state import ACTIVE, ENDED
@@ -42,13 +42,9 @@ class Freed(BaseModel):
     bytes: int
 
 
-def free_bytes(settings: Settings) -> int:
-    return shutil.disk_usage(settings.home).free
-
-
 def usage(settings: Settings) -> Usage:
     return Usage(
-        free=free_bytes(settings),
+        free=free_bytes(settings.home),
         cache_limit=settings.cache_bytes,
         checkpoints=sum(map(size_of, settings.folder("runs").glob("*/checkpoints"))),
         **{name: size_of(settings.folder(name)) for name in ("cache", "datasets", "runs")},

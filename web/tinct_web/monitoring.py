@@ -13,9 +13,9 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tinct_core.errors import Refusal
+from tinct_core.files import free_bytes
 from tinct_core.queue import JobQueue
 from tinct_core.scheduling.state import Status
-from tinct_core.storage import free_bytes
 from tinct_core.views import job_views, status_of, worker_views
 from tinct_web.api.shared import TheQueue
 from tinct_web.auth import HEALTH
@@ -52,7 +52,7 @@ class _Gauges(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         jobs, line = self.queue.jobs, self.queue.line()
         yield GaugeMetricFamily("tinct_redis_up", "Whether Redis answers.", _redis_answers(self.queue))
-        yield GaugeMetricFamily("tinct_disk_free_bytes", "Under the home.", free_bytes(self.queue.settings))
+        yield GaugeMetricFamily("tinct_disk_free_bytes", "Under the home.", free_bytes(self.queue.settings.home))
         yield GaugeMetricFamily("tinct_workers", "Those that are present.", len(line.machines))
         counts = Counter(status_of(jobs.root, id) for id in jobs.ids())
         yield _gauge("jobs", "Stored jobs.", ["status"], {(status,): counts[status] for status in get_args(Status)})

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -16,7 +15,7 @@ from redis import RedisError
 
 from tinct_core.errors import Conflict, Failure, Lost, NotFound, Stopped
 from tinct_core.fence import ATTEMPT
-from tinct_core.files import is_disk_full, locked
+from tinct_core.files import free_bytes, is_disk_full, locked
 from tinct_core.jobs import Jobs, SubmittedRun
 from tinct_core.processes import (
     LOCKS,
@@ -196,7 +195,7 @@ class Supervisor:
             return Ending(kind="lost", cause=report.error or "A rank was lost.")
         if status < 0:
             return Ending(kind="lost", cause=f"The engine was ended by {describe_signal(-status)}.")
-        if shutil.disk_usage(run.path).free < LEAST_FREE_BYTES and "disk is full" not in (report.error or ""):
+        if free_bytes(run.path) < LEAST_FREE_BYTES and "disk is full" not in (report.error or ""):
             return Ending(kind="failed", cause=run.disk_is_full())  # The engine had no room to say so.
         last = last_lines(run.log_file, 1)
         unexplained = f"The engine ended with status {status} and no verified model; its log ends: {last}"

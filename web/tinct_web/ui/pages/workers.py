@@ -5,8 +5,8 @@ from typing import Any
 from starlette.datastructures import QueryParams
 
 from tinct_core.caches import prune_cache
-from tinct_core.files import size_in_words
-from tinct_core.storage import clear_old_checkpoints, free_bytes, usage
+from tinct_core.files import free_bytes, size_in_words
+from tinct_core.storage import clear_old_checkpoints, usage
 from tinct_core.views import job_views, worker_views
 from tinct_web.ui.page import Asked, Notice, Page
 
@@ -21,7 +21,7 @@ class WorkersPage(Page):
             "workers": worker_views(line),
             "jobs": {job.id: job for job in jobs},
             "obstacle": line.obstacle,
-            "free": free_bytes(self.queue.settings),
+            "free": free_bytes(self.queue.settings.home),
         }
 
     def do_measure(self, query: QueryParams, asked: Asked) -> Notice:

@@ -48,8 +48,7 @@ class Access:
         if not source.subfolders:
             listing.leave_out((path for path in listing.pictures if path.parent != listing.root), "in a subfolder")
         if source.repeats == "auto":
-            concepts = {path: kohya.concept_of(path, listing.root) for path in listing.pictures}
-            off = (path for path, concept in concepts.items() if concept and not concept.repeats)
+            off = (path for path in listing.pictures if not kohya.repeats_of(path, listing.root))
             listing.leave_out(off, "in a folder whose name gives 0 repeats; to use it, set repeats")
         return listing
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from tinct_core.access import Access
 from tinct_core.caches import using_cache
 from tinct_core.catalog import FAMILIES
-from tinct_core.data.kohya import concept_of
+from tinct_core.data.kohya import repeats_of
 from tinct_core.flat import with_options
 from tinct_core.job import Job
 from tinct_core.jobfile import parse_job
@@ -123,7 +123,8 @@ def _steps(job: Job, preset: Preset, access: Access) -> int:
     with using_cache(access.settings):
         listing = access.list_source("data[0]", source)
     if job.train.epochs:
-        concepts = (concept_of(path, listing.root) for path in listing.pictures)
-        views = sum(source.repeats if source.repeats != "auto" else each.repeats if each else 1 for each in concepts)
+        views = sum(
+            repeats_of(path, listing.root) if source.repeats == "auto" else source.repeats for path in listing.pictures
+        )
         return job.train.epochs * views // job.train.batch_size
     return min(max(round(preset.views * len(listing.pictures) // job.train.batch_size, -2), least), most)

@@ -38,6 +38,12 @@ def concept_of(picture: Path, root: Path) -> Concept | None:
     return next(filter(None, map(concept_named, folders_of(picture, root))), None)
 
 
+def repeats_of(picture: Path, root: Path) -> int:
+    """What `repeats = "auto"` stands for."""
+    concept = concept_of(picture, root)
+    return concept.repeats if concept else 1
+
+
 def is_regularisation(picture: Path, root: Path) -> bool:
     """Whether it lies in a folder such as `reg/1_dog` within the root."""
     folders = picture.relative_to(root).parent.parts

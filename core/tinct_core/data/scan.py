@@ -56,7 +56,7 @@ class Scanner:
             used=set(listing.used_files).difference(skipped),
         )
         for path, caption in texts.items():
-            found, concept = good[path], kohya.concept_of(path, listing.root)
+            found = good[path]
             from_alpha = ALPHA if source.mask == "alpha" and found.has_alpha else None
             scanned.pictures += [
                 Picture(
@@ -66,7 +66,7 @@ class Scanner:
                     original=found.size,
                     bucket=nearest_bucket(found.size, side) if train.buckets else Size(side, side),
                     source=index,
-                    repeats=source.repeats if source.repeats != "auto" else concept.repeats if concept else 1,
+                    repeats=kohya.repeats_of(path, listing.root) if source.repeats == "auto" else source.repeats,
                     flip=source.flip,
                     random_crop=source.crop == "random",
                     background=source.background,

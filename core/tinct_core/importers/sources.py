@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tinct_core.data.kohya import concept_of
+from tinct_core.data.kohya import repeats_of
 from tinct_core.data.listing import list_folder
 from tinct_core.encoding import encoding_of
 from tinct_core.errors import Refusal
@@ -78,8 +78,7 @@ class Sources:
         try:
             listing = list_folder("", folder.resolve())
             paths = (path for path in listing.pictures if subfolders or path.parent == listing.root)
-            concepts = (concept_of(path, listing.root) for path in paths)
-            return sum(repeats or (concept.repeats if concept else 1) for concept in concepts) or None
+            return sum(repeats or repeats_of(path, listing.root) for path in paths) or None
         except Refusal:  # Not a folder. `tinct check` will say so.
             return None
 

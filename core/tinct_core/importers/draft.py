@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 from tinct_core.catalog import FAMILIES
 from tinct_core.errors import Problem
+from tinct_core.flat import OPTIONS
 from tinct_core.importers.ledger import Fate, Scope, Setting, same
 from tinct_core.importers.sources import Sources
-from tinct_core.job import Job
-from tinct_core.options import Only, Section, sections_in
 
 T = TypeVar("T")
 
@@ -97,7 +96,8 @@ class Draft:
         """By the job's own declarations, so that the tables may carry what only some runs read."""
         facts = self.options | FAMILIES[family].facts
         for option in list(self.options):
-            if any(facts.get(only.fact) not in only.values for only in _conditions(option)):
+            conditions = OPTIONS[re.sub(r"\[\d+\]", "[0]", option)].conditions
+            if any(facts.get(only.fact) not in only.values for only in conditions):
                 self.withdraw(option)
 
     def lose(self, scope: Scope, key: str, note: str, otherwise: str = "") -> None:
@@ -142,14 +142,6 @@ class Draft:
             if isinstance(value, str) and re.match("[A-Za-z]:/|https?://", value):
                 self.to_do.append(f"{name}: is a Windows path or a URL; say where that is on Tinct's machine.")
         return {"data": [tables.pop(table) for table in data], **tables}
-
-
-def _conditions(option: str) -> list[Only]:
-    *path, key = re.sub(r"\[\d+\]", "", option).split(".")
-    section: type[Section] = Job
-    for step in path:
-        section = next(sections_in(section.model_fields[step].annotation))
-    return [only for only in section.model_fields[key].metadata if isinstance(only, Only)]
 
 
 def settle_rest(scope: Scope, rules: Mapping[str, Rule]) -> None:

@@ -10,8 +10,8 @@ from tinct_core.engine.export.formats import Format
 from tinct_core.engine.methods import trains_base
 from tinct_core.models import Base
 from tinct_core.runs import VERIFIED, Run, Verification
+from tinct_core.wording import ADAPTERS
 
-TITLES = {"lora": "LoRA for", "dora": "DoRA for", "loha": "LoHa for", "lokr": "LoKr for", "full": "full fine-tune of"}
 HUB_LICENCES = ("apache-2.0", "creativeml-openrail-m", "openrail++")
 
 
@@ -27,11 +27,12 @@ def model_card(formats: Sequence[Format], step: int, verification: Verification)
         license_name=None if licence in HUB_LICENCES else licence,
         tags=["text-to-image", "tinct", *([] if full else [job.method.kind])],
     )
+    method = "full fine-tune of" if full else f"{ADAPTERS[job.method.kind]} for"
     terms = f", `{licence}`," if licence else ""
     sections = [
         f"---\n{header.to_yaml()}\n---",
         f"# {_plain(job.name)}",
-        f"A {TITLES[job.method.kind]} {base.entry.title}, trained with Tinct.",
+        f"A {method} {base.entry.title}, trained with Tinct.",
         _verdict(formats, verification),
         *filter(None, [verification.caution]),
         "## Use",

@@ -28,9 +28,9 @@ class TrialPage(JobActions):
             self.prompt = gr.Textbox(label="Prompt")
             with gr.Row():
                 self.checkpoint = gr.Dropdown(label="Checkpoint", allow_custom_value=True)
-                self.strength = gr.Slider(-2, 2, 1, step=0.05, label="Strength")
+                self.strength = _slider("strength", step=0.05)
                 self.seed = gr.Number(0, label="Seed", precision=0)
-                self.pictures = gr.Slider(1, 8, 2, step=1, label="Pictures")
+                self.pictures = _slider("pictures", step=1)
             self.draw = gr.Button("Generate", variant="primary")
         self.region("tries")
 
@@ -61,3 +61,8 @@ class TrialPage(JobActions):
         trial = parsed(Try, asked | {"checkpoint": number_in({"checkpoint": step}, "checkpoint") if step else None})
         submit_try(self.queue, self.queue.jobs.training(query.get("id", "")), trial)
         return Notice()
+
+
+def _slider(field: str, step: float) -> gr.Slider:
+    schema = Try.model_json_schema()["properties"][field]
+    return gr.Slider(schema["minimum"], schema["maximum"], schema["default"], step=step, label=field.capitalize())

@@ -1,6 +1,6 @@
 """Short work that takes its turn in the queue as a job does: trying a checkpoint, and captioning a data set."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
@@ -36,7 +36,3 @@ class Task(Stored):
     """The id of the job or the data set."""
     trial: Try | None = None
     captioning: Captioning | None = None
-
-    @property
-    def kind(self) -> Literal["try", "captions"]:
-        return "try" if self.trial else "captions"

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-from tinct_core.access import Access
 from tinct_core.datasets import Datasets
 from tinct_core.datasets.captioning import Captioning, check_captioning
 from tinct_core.errors import Conflict, NotFound, Refusal
@@ -38,7 +37,7 @@ def submit_try(queue: JobQueue, run: SubmittedRun, trial: Try) -> SubmittedRun:
 
 def submit_captioning(queue: JobQueue, datasets: Datasets, id: str, request: Captioning) -> SubmittedRun:
     name = datasets.summary(id).name
-    check_captioning(request, Access(queue.settings, submitted=True))
+    check_captioning(request, queue.access)
     with queue.jobs.creating_task(Task(subject=id, captioning=request), f"Caption {name}") as folder:
         pass
     queue.wake_workers()

@@ -1,6 +1,5 @@
 """Reading every picture, caption and mask of one data source, so that a bad one is found before training."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,9 +109,7 @@ class Scanner:
             if (concept := kohya.as_sd_scripts_reads(folder)) and concept.repeats > 1:
                 verb = "is" if kohya.concept_named(folder) else "is not"
                 message = f"{verb} read as {concept.repeats} repeats; to have it otherwise, set repeats"
-                yield Finding(
-                    file=os.fsencode(folder).decode(errors="backslashreplace"), kind="folder", message=message
-                )
+                yield Finding(file=self.listing.name(Path(folder)), kind="folder", message=message)
 
     def _problem(self, path: Path, cause: str) -> Problem:
         return Problem(f"{self.field}.path", f"{self.listing.name(path)} {cause}")

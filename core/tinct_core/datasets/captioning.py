@@ -17,9 +17,9 @@ from tinct_core.values import HUB_ID, Location, Prompt
 
 FIELD = "model"
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
-CONFIGS = ["*config.json", "model.safetensors.index.json"]
-VOCABULARIES = ["*.json", "*.txt", "*.jinja", "*.model"]
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+CONFIGS = ["*config.json", INDEX]
+VOCABULARIES = ["*.json", "*.txt", "*.jinja", "*.model"]
 # Classes in the repository's own files, or kernels that transformers would fetch from the Hub.
 OWN_CODE = re.compile(r'"auto_map": |_implementation\w*": "[^"]*/')
 

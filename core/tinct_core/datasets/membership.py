@@ -9,6 +9,7 @@ from tinct_core.data.captions import read_captions
 from tinct_core.data.listing import ORPHAN, ORPHAN_MASK, Listing, fold, is_hidden
 from tinct_core.datasets.contents import Contents, list_files
 from tinct_core.datasets.journal import Edit
+from tinct_core.datasets.upload import NO_PICTURES
 from tinct_core.errors import Problem, Refusal, refuse_if_any
 from tinct_core.files import sync, write_text
 from tinct_core.stored import Stored
@@ -25,7 +26,7 @@ class Addition(Stored):
 def usable_listing(files: Path) -> Listing:
     listing = list_files(files)
     if not listing.pictures:
-        raise Refusal.of("files", "no pictures were sent; add JPEG, PNG, WebP or HEIC files")
+        raise Refusal.of("files", NO_PICTURES)
     refuse_if_any(read_captions("files", listing).problems)
     return listing
 

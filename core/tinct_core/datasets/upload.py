@@ -14,6 +14,7 @@ from tinct_core.errors import Refusal
 from tinct_core.files import locked
 
 FIELD = "files"
+NO_PICTURES = "no pictures were sent; add JPEG, PNG, WebP or HEIC files"
 SUFFIX = ".upload"
 SECONDS_TO_TAKE_LOCK = 60
 
@@ -45,7 +46,7 @@ class Upload:
     def finish(self) -> Path:
         """The folder of all that was sent."""
         if not self._count:
-            raise Refusal.of(FIELD, "no pictures were sent; add JPEG, PNG, WebP or HEIC files")
+            raise Refusal.of(FIELD, NO_PICTURES)
         if self._is_zip:
             archive.unpack(FIELD, self._zip, self._files)
         return self._files

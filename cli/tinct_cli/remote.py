@@ -152,7 +152,7 @@ def extend(
     changes: Changes = None,
     server: Server = LOCAL,
 ) -> None:
-    """Train a finished job on, to a greater length. --set may change its hardware."""
+    """Train an ended or paused job on, to a greater length. --set may change its hardware."""
     print(_state(_act(server, id, "extend", {"steps": steps, "epochs": epochs} | _hardware(changes))))
 
 
@@ -170,7 +170,7 @@ def move(id: Id, position: Annotated[int, typer.Argument(min=1, help="1 is next.
 
 @app.command()
 def delete(id: Id, server: Server = LOCAL) -> None:
-    """Remove a job that has ended, with its checkpoints and its model."""
+    """Remove a job that has ended or is paused, with its checkpoints and its model."""
     from tinct_cli.client import job_route
 
     _call(server, "DELETE", job_route(id))

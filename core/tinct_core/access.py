@@ -126,8 +126,8 @@ class Access:
         with locked(folder.with_suffix(".lock"), wait=True):
             mark_used(folder.parent.parent, [folder])
             if not folder.exists():
-                with atomic_folder(folder, scratch=folder.parent) as partial:
-                    make(partial)
+                with atomic_folder(folder, scratch=folder.parent) as unfinished:
+                    make(unfinished)
         return folder
 
 

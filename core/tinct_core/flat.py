@@ -53,7 +53,10 @@ def flattened(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def with_options(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """A length among `options` replaces the other kind of length in `fields`."""
+    """A length among `options` replaces the other kind of length in `fields`, which need not be a whole job yet.
+
+    Unlike `jobfile.changed_job`, this can set a key within one of the `[[data]]` tables, and removes none by None.
+    """
     result = deepcopy(dict(fields))
     for name, value in options.items():
         if not option_named(name):

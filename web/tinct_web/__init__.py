@@ -1,1 +1,1 @@
-"""The REST API and the browser page, behind one token. Never imports torch."""
+"""The REST API and the pages, behind one token. Never imports torch."""

@@ -31,7 +31,7 @@ def group_of(name: str) -> str:
 
 
 def choices_of(option: Option) -> list[str]:
-    """None for an option that also takes other values."""
+    """Empty for an option that also takes other values."""
     choices: list[Any] = []
     for each in option.alternatives:
         own = [True, False] if each.get("type") == "boolean" else each.get("enum") or [each.get("const")]

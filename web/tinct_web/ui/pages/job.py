@@ -35,7 +35,7 @@ class JobPage(JobActions):
         card = next((file.path for file in files if file.path.endswith("/README.md")), None)
         said = card_lines((run.path / card).parent) if card else []
         previews = previews_by_step(run)
-        steps = list(previews) if query.get("previews") == "all" else some_steps(previews, report.recommended)
+        steps = list(previews) if query.get("previews") == "all" else _some_steps(previews, report.recommended)
         return {
             "job": job,
             "options": options,
@@ -46,7 +46,7 @@ class JobPage(JobActions):
             "copy": COPY,
             "previews": {step: previews[step] for step in steps},
             "preview_count": len(previews),
-            "likeness": likeness_chart(report, job.steps),
+            "likeness": _likeness_chart(report, job.steps),
             "charts": _charts(run, job.steps),
             "output": output,
             "output_is_verified": is_verified(said),
@@ -74,7 +74,7 @@ class JobPage(JobActions):
         return Notice(f"Freed {size_in_words(clear_checkpoints(self.queue.jobs.get(query['id'])))}.")
 
 
-def some_steps(steps: Collection[int], recommended: int | None) -> list[int]:
+def _some_steps(steps: Collection[int], recommended: int | None) -> list[int]:
     """Evenly spread from the first to the last, with the recommended one in place of its nearest."""
     every = list(steps)
     if len(every) <= STEPS_SHOWN:
@@ -85,7 +85,7 @@ def some_steps(steps: Collection[int], recommended: int | None) -> list[int]:
     return chosen
 
 
-def likeness_chart(report: Report, steps: int) -> Chart:
+def _likeness_chart(report: Report, steps: int) -> Chart:
     series = [
         Series("Likeness", [(each.step, each.score) for each in report.likeness]),
         Series("Copying", [(each.step, each.copying) for each in report.likeness], colour=1),

@@ -6,7 +6,7 @@ from tinct_core.jobfile import parse_job
 from tinct_core.reference import reference
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
 
 
 def test_the_options_page_is_the_generated_one():
@@ -24,3 +24,17 @@ def test_links_between_pages_lead_somewhere():
     links = [page.parent / link for page in PAGES for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def test_links_to_sections_lead_to_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [
+        (page.parent / (file or page.name), anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", page.read_text())
+    ]
+    assert links
+    assert [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)] == []

@@ -20,7 +20,7 @@ from tests import tiny_flow
 from tests.support import write_photos
 from tinct_core.engine.hardware import choose_device
 from tinct_core.engine.loading import ModelFiles
-from tinct_core.engine.trainee import build_trainee
+from tinct_core.engine.trainee import complete_trainee, mapped_trainee
 from tinct_core.runs import Run
 
 REAL_WIDTH = {"num_attention_heads": 24, "attention_head_dim": 128, "axes_dims_rope": (16, 56, 56)}
@@ -56,9 +56,9 @@ def main() -> None:
         shutil.rmtree(folder / "run", ignore_errors=True)
         _, _, peaks = measure(folder, "train", "job.toml", "--output", "run")
         run = Run(folder / "run")
-        trainee = build_trainee(
-            run, ModelFiles.fetch(run.manifest.base, run.job.model), choose_device(run.job.hardware), None
-        )
+        files = ModelFiles.fetch(run.manifest.base, run.job.model)
+        trainee = mapped_trainee(run, files, choose_device(run.job.hardware))
+        complete_trainee(trainee, run, files, None, 0)
         trainee.place(trainee)
         model, [row] = trainee.transformer, run.metrics()
         base, blocks = (

@@ -20,7 +20,7 @@ import tomli_w
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import tiny
 from tests.support import picture
-from tinct_core.data.facts import SETTLED_SECONDS
+from tinct_core.caches import SETTLED_SECONDS
 from tinct_core.runs import Progress, Run
 
 

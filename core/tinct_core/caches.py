@@ -3,16 +3,20 @@
 A user holds a lease, and touches each entry before relying on it. Only entries older than every lease are removed.
 """
 
+import hashlib
 import os
 import secrets
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tinct_core.files import locked, remove_folder, size_of
+from tinct_core.files import locked, remove_folder, sha256, size_of, write_text
 from tinct_core.settings import Settings
 
 LEASES, PRUNING = ".leases", ".pruning.lock"
+# A file can change again within one tick of its file system's clock, and then look unchanged.
+SETTLED_SECONDS = 2.0
 
 
 @contextmanager
@@ -33,6 +37,31 @@ def mark_used(cache: Path, entries: Iterable[Path]) -> None:
         for entry in entries:
             with suppress(FileNotFoundError):
                 os.utime(entry)
+
+
+def file_state(path: Path) -> str | None:
+    """Changes whenever the file does: no program can set a file's ctime back. None if it cannot be relied on."""
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    if time.time() - stat.st_ctime < SETTLED_SECONDS:
+        return None
+    name = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    return f"{name}:{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
+def remembered_sha256(cache: Path, path: Path) -> str:
+    """A base takes up to a minute to hash, and every job asks."""
+    if (state := file_state(path)) is None:
+        return sha256(path)
+    entry = cache / "hashes" / state.replace(":", "-")
+    mark_used(cache, [entry])
+    with suppress(FileNotFoundError):
+        return entry.read_text()
+    digest = sha256(path)
+    write_text(entry, digest)
+    return digest
 
 
 def prune_cache(settings: Settings, limit: int) -> int:

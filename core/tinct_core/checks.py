@@ -62,8 +62,9 @@ def _output_problems(job: Job) -> Iterator[Problem]:
 
 
 def _hardware_problems(job: Job) -> Iterator[Problem]:
-    strategy, optimizer = job.hardware.chosen_strategy, job.train.optimizer
-    if job.hardware.offload and not strategy.startswith("zero"):
+    layouts, optimizer = job.hardware.layouts, job.train.optimizer
+    strategy = layouts[0][0] if layouts else job.hardware.strategy
+    if not layouts:
         yield Problem("hardware.offload", f"does not work with {strategy}; use zero1, zero2, zero3 or auto")
     if strategy not in ("single", "ddp") and not defaults.OPTIMIZERS[optimizer].elementwise:
         yield Problem(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tinct_core.family_entry import FamilyEntry
-from tinct_core.job import Method
+from tinct_core.job import Method, Train
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,11 @@ OPTIMIZERS = {
     "lion": OptimizerEntry(0.2, 8),
     "sgd": OptimizerEntry(1000, 4),
 }
+
+
+def bytes_per_weight(train: Train) -> int:
+    """For one that trains, with all of its state."""
+    return OPTIMIZERS[train.optimizer].checkpoint_bytes + 4 * bool(train.ema_decay)
 
 
 def default_learning_rate(optimizer: str, method: Method, family: FamilyEntry) -> float:

@@ -1,7 +1,8 @@
 """The NVIDIA GPUs of this machine, as the driver reports them, without torch."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,18 +45,29 @@ class Reading(NamedTuple):
 
 def read_gpu(uuid: str) -> Reading:
     """Empty where the driver does not say, as for a card that shares the host's memory or is split up."""
+    with suppress(pynvml.NVMLError), _handle(uuid) as handle:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        with suppress(pynvml.NVMLError):
+            return Reading(memory.total, memory.used, pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100)
+        return Reading(memory.total, memory.used)
+    return Reading()
+
+
+def core_cycles(uuid: str) -> float | None:
+    """Its cores times their highest frequency."""
+    with suppress(pynvml.NVMLError), _handle(uuid) as handle:
+        megahertz = pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM)
+        return float(pynvml.nvmlDeviceGetNumGpuCores(handle) * megahertz * 1e6)
+    return None
+
+
+@contextmanager
+def _handle(uuid: str) -> Iterator[object]:
+    pynvml.nvmlInit()
     try:
-        pynvml.nvmlInit()
-        try:
-            handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-            with suppress(pynvml.NVMLError):
-                return Reading(memory.total, memory.used, pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100)
-            return Reading(memory.total, memory.used)
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return Reading()
+        yield pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def _installed() -> list[Gpu]:

@@ -44,7 +44,7 @@ class Model(Section):
     caption_tokens: Annotated[int, UNET] = Field(default=225, ge=75, le=3000, multiple_of=75)
     """The most tokens of a caption that CLIP reads, in as many chunks of 75 as the caption needs."""
     quantize: Literal["auto", "none", "fp8", "int8", "nf4"] = "auto"
-    """How the denoiser is stored under an adapter. It saves memory, and changes the result. `auto` is `none`."""
+    """How the denoiser is stored under an adapter. It changes the result, so `auto` is `none` wherever that fits."""
     training_adapter: Annotated[Location, FLOW] = "auto"
     """A frozen LoRA file that acts in training only, or `none`. `auto` is the one known for a distilled base."""
 
@@ -287,34 +287,34 @@ class Hardware(Section):
     machines: int = Field(default=1, ge=1, le=1024)
     """Machines. More than one needs as many workers, or `tinct train` on each."""
     strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp"] = "auto"
-    """How the work is spread. `auto` is `zero2` with `offload`, `ddp` on several devices, and no wrapper on one."""
-    offload: bool = False
-    """Keep the optimizer's state in host memory. Needs a ZeRO strategy."""
-    offload_base: Annotated[bool, ADAPTER] = False
-    """Keep the denoiser's blocks in host memory, and bring each layer to the device when it is used."""
+    """How the work is spread. `auto` is the fastest that fits: if it can be, `ddp`, or no wrapper on one device."""
+    offload: Literal["auto"] | bool = "auto"
+    """Keep the optimizer's state in host memory, which needs a ZeRO strategy. `auto` does where that is fastest."""
+    offload_base: Annotated[Literal["auto"] | bool, ADAPTER] = "auto"
+    """Keep the denoiser's blocks in host memory, and bring each layer over when it is used. `auto`: as few as must."""
     precision: Literal["auto", Precision] = "auto"
-    """The format of the arithmetic. `auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
+    """The format of the arithmetic. `auto` is bf16 where it is fast, else fp16 on a GPU and fp32 on a CPU."""
     micro_batch: Literal["auto"] | Annotated[int, Field(ge=1, le=8192)] = "auto"
-    """Pictures in one forward pass on one device. `auto` is halved whenever the GPU's memory runs out."""
+    """Pictures in one forward pass on one device."""
     gradient_checkpointing: Literal["auto"] | bool = "auto"
-    """Recompute activations to save memory. `auto` turns it on when a single picture does not fit."""
-    compile: Literal["auto", False] = "auto"
-    """Compile the model. `auto` is false."""
+    """Recompute activations to save memory. `auto` does so for as few blocks as must be."""
+    compile: Literal["auto"] | bool = "auto"
+    """Compile the model's blocks. `auto` does on a GPU, if the run is long enough. `false` also forbids CUDA graphs."""
 
     @property
     def world_size(self) -> int:
         return self.devices * self.machines
 
     @property
-    def shards_weights(self) -> bool:
-        """If so, no rank holds the whole model, and none can run it without the others."""
-        return self.strategy in ("zero3", "fsdp")
-
-    @property
-    def chosen_strategy(self) -> str:
-        if self.strategy != "auto":
-            return self.strategy
-        return "zero2" if self.offload else "ddp" if self.world_size > 1 else "single"
+    def layouts(self) -> list[tuple[str, bool]]:
+        """Each strategy that these values allow, with whether it offloads. The simplest comes first."""
+        unasked = ["ddp", "zero2", "fsdp", "zero3"] if self.world_size > 1 else ["single", "zero2"]
+        return [
+            (strategy, offload)
+            for offload in ((False, True) if self.offload == "auto" else (self.offload,))
+            for strategy in (unasked if self.strategy == "auto" else [self.strategy])
+            if strategy.startswith("zero") or not offload
+        ]
 
 
 class Job(Section):

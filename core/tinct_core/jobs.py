@@ -19,6 +19,7 @@ from tinct_core.job import Job
 from tinct_core.jobfile import job_toml, parse_job
 from tinct_core.migrations import upgraded_state
 from tinct_core.plan import Plan
+from tinct_core.planning.forecast import footprints
 from tinct_core.runs import Run
 from tinct_core.scheduling.state import ACTIVE, Ending, Needs, State
 from tinct_core.settings import Settings
@@ -138,7 +139,8 @@ class Jobs:
         self.root, self._marks = settings.folder("runs"), settings.folder(LINE)
 
     def create(self, plan: Plan, request: Job) -> SubmittedRun:
-        with self._creating("", plan.job.name, plan.manifest.steps(plan.job), Needs.of(plan.job.hardware)) as run:
+        needs = Needs.of(plan.job.hardware, footprints(plan.workload))
+        with self._creating("", plan.job.name, plan.manifest.steps(plan.job), needs) as run:
             run.freeze(plan)
             run.save_request(request)
             write_text(run.log_file, "".join(f"{warning}\n" for warning in plan.warnings))

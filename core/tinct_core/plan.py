@@ -1,5 +1,6 @@
 """From a job as the user wrote it to everything that training needs, or a refusal."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from tinct_core.job import MODEL_PLACES, Data, Job
 from tinct_core.manifest import FORMAT, Manifest
 from tinct_core.models import Base, inspect_base
 from tinct_core.models.lora import inspect_start
+from tinct_core.planning.cards import Card, local_card
+from tinct_core.planning.forecast import Forecast, changed, forecast, least_quantisation
+from tinct_core.planning.workload import Workload
 from tinct_core.recipe import settle
 from tinct_core.values import HUB_ID, sides
 from tinct_core.wording import plan_in_words
@@ -41,6 +45,8 @@ class Check(BaseModel):
     steps: int
     strategy: str
     world_size: int
+    forecast: Forecast | None
+    """None on a server that no worker has joined."""
     images: list[CheckedImage]
     held_out: list[CheckedImage]
     class_images: list[CheckedImage]
@@ -59,6 +65,8 @@ class Plan:
     """Where each file that the run keeps a copy of was read, by its hash."""
     findings: list[Finding]
     warnings: list[str]
+    workload: Workload
+    forecast: Forecast | None
 
     @property
     def cautions(self) -> list[str]:
@@ -79,11 +87,13 @@ class Plan:
                 for each in pictures
             ]
 
+        outlook = self.forecast
         return Check(
-            summary=list(plan_in_words(self.job, self.manifest)),
+            summary=[*plan_in_words(self.job, self.manifest), *(outlook.reasons if outlook and outlook.fits else ())],
             family=self.manifest.base.family,
             steps=self.manifest.steps(self.job),
-            strategy=self.job.hardware.chosen_strategy,
+            strategy=outlook.setup.strategy if outlook else self.job.hardware.layouts[0][0],
+            forecast=outlook,
             world_size=self.job.hardware.world_size,
             images=images(self.manifest.pictures),
             held_out=images(self.manifest.held_out),
@@ -96,7 +106,8 @@ class Plan:
         )
 
 
-def make_plan(request: Job, access: Access) -> Plan:
+def make_plan(request: Job, access: Access, cards: Sequence[Card] | None = None) -> Plan:
+    """`cards` are the devices that it might get. By default they are this machine's."""
     for key in MODEL_PLACES:
         access.check_model(f"model.{key}", getattr(request.model, key))
     scorer = request.samples.scorer
@@ -139,9 +150,16 @@ def make_plan(request: Job, access: Access) -> Plan:
         class_pictures=of_class.pictures,
         skipped=list(skipped.values()),
     )
-    job = settle(request, manifest)
+    workload, outlook = Workload.of(settle(request, manifest), manifest), None
+    if cards := [local_card(request.hardware.devices)] if cards is None else cards:
+        by_need = request.model.quantize == "auto" and least_quantisation(workload, cards)
+        workload = changed(workload, model={"quantize": by_need}) if by_need else workload
+        outlook = forecast(workload, cards, quantised_by_need=bool(by_need))
+        warnings += [] if outlook.fits else outlook.reasons
+    job = workload.job
     findings = review(sources, _token_limits(job, base))
-    return Plan(job, manifest, paths, findings, [*warnings, *summary(findings), *warnings_about(job, manifest)])
+    warnings += [*summary(findings), *warnings_about(job, manifest)]
+    return Plan(job, manifest, paths, findings, warnings, workload, outlook)
 
 
 def _token_limits(job: Job, base: Base) -> list[TokenLimit]:

@@ -17,6 +17,9 @@ from tinct_core.job import Job
 from tinct_core.jobfile import changed_job, job_toml
 from tinct_core.jobs import UNREADABLE, Jobs, SubmittedRun
 from tinct_core.plan import Plan, make_plan
+from tinct_core.planning.cards import Card
+from tinct_core.planning.forecast import footprints
+from tinct_core.planning.workload import Workload
 from tinct_core.resume import continuation
 from tinct_core.scheduling.line import Line
 from tinct_core.scheduling.machines import Machines, connect
@@ -65,7 +68,12 @@ class JobQueue:
 
     def plan(self, job: Job) -> Plan:
         with using_cache(self.settings):
-            return make_plan(job, self.access)
+            return make_plan(job, self.access, self._cards(job))
+
+    def _cards(self, job: Job) -> list[Card]:
+        """Of the machines that are large enough for it."""
+        machines = (each for each in self.line().machines if len(each.devices) >= job.hardware.devices)
+        return [card for machine in machines for card in machine.cards.values()]
 
     def submit(self, job: Job, idempotency_key: str | None = None) -> SubmittedRun:
         if idempotency_key is None:
@@ -86,7 +94,7 @@ class JobQueue:
     def submit_all(self, jobs: Sequence[Job]) -> list[SubmittedRun]:
         """None is queued if one is refused."""
         with using_cache(self.settings):
-            plans = [make_plan(job, self.access) for job in jobs]
+            plans = [make_plan(job, self.access, self._cards(job)) for job in jobs]
             runs = [self.jobs.create(plan, job) for plan, job in zip(plans, jobs, strict=True)]
         self.wake_workers()
         return runs
@@ -133,7 +141,7 @@ class JobQueue:
         job = continuation(changed_job(run.job, changes), run, self.access)
         run.save_request(changed_job(run.request(), changes))
         run.save_job(job)
-        state.steps, state.needs = run.steps, Needs.of(job.hardware)
+        state.steps, state.needs = run.steps, Needs.of(job.hardware, footprints(Workload.of(job, run.manifest)))
 
     def move(self, id: str, position: int) -> SubmittedRun:
         """Gives a waiting job that place in the line, from 1, or else the last."""

@@ -46,7 +46,7 @@ def settle(request: Job, manifest: Manifest) -> Job:
         if getattr(section, key) is None:
             setattr(section, key, value)
 
-    if job.model.quantize == "auto":
+    if job.model.quantize == "auto":  # The planner may yet find that it must be another.
         job.model.quantize = "none"
     if start := manifest.start:
         _continue(job, start, manifest.base)

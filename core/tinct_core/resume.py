@@ -56,6 +56,8 @@ def continuation(request: Job, run: Run, access: Access) -> Job:
     """The job with which the run goes on. Refuses a change to what is learned, other than a greater length."""
     check_options(request, run.manifest.base)
     job = settle(request, run.manifest)
+    if request.model.quantize == "auto":  # It was settled when the run began, for the devices of that day.
+        job.model.quantize = run.job.model.quantize
     changed = {name: values for name, values in changes(run.job, job).items() if name not in LENGTH}
     moved = [name for name in changed if name.endswith(PLACES)]
     if moved and len(moved) == len(changed) and make_plan(job, access).manifest.contents() == run.manifest.contents():

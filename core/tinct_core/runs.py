@@ -16,7 +16,7 @@ from tinct_core.data.listing import RUN_MARK
 from tinct_core.data.records import Picture
 from tinct_core.errors import Refusal
 from tinct_core.fence import leave_if_superseded
-from tinct_core.files import atomic_folder, locked, sha256, size_in_words, size_of, write_text
+from tinct_core.files import atomic_folder, free_bytes, locked, sha256, size_in_words, size_of, write_text
 from tinct_core.job import Job
 from tinct_core.jobfile import job_toml, parse_job
 from tinct_core.likeness import Likeness
@@ -81,6 +81,12 @@ class Report(Stored):
     device: str | None = None
     micro_batch: int | None = None
     gradient_checkpointing: bool | None = None
+    recomputed_blocks: int | None = None
+    base_on_host: float | None = None
+    compile: bool | None = None
+    cuda_graphs: bool | None = None
+    predicted_memory: int | None = None
+    """The most bytes that a step was expected to take on one device."""
     verified: bool = False
     verification: Verification | None = None
     pushed_to: str | None = None
@@ -185,7 +191,7 @@ class Run:
 
     def disk_is_full(self) -> str:
         """What to tell the user then."""
-        free = size_in_words(shutil.disk_usage(self.path).free)
+        free = size_in_words(free_bytes(self.path))
         if not (step := self.newest_checkpoint()):
             return f"The disk is full, with {free} free; make room and resume the run."
         needed = size_in_words(size_of(self.checkpoint_folders()[step]))

@@ -12,6 +12,13 @@ def counted(number: int, thing: str) -> str:
     return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
+def duration_in_words(seconds: float) -> str:
+    """For an estimate."""
+    if seconds < 90 * 60:
+        return counted(max(1, round(seconds / 60)), "minute")
+    return counted(round(seconds / 3600), "hour") if seconds < 48 * 3600 else counted(round(seconds / 86400), "day")
+
+
 def plan_in_words(job: Job, manifest: Manifest) -> Iterator[str]:
     base, steps = manifest.base.entry.title, manifest.steps(job)
     pictures = len({(each.source, each.file) for each in manifest.pictures})

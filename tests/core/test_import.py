@@ -182,7 +182,7 @@ def test_the_founding_reports_import_whole(report):
         ("python train_text_to_image.py --use_ema", {"ema_decay": 0.9999}),
         (f"{LORA} --validation_split 0.2 --validate_every_n_steps 30", {"split": 0.2, "validation.every": 30}),
         (f"{FLUX} --fp8_base --blocks_to_swap 8", {"quantize": "fp8", "offload_base": True}),
-        (FLUX.replace("_network", "") + " --fp8_base --blocks_to_swap 8", {"quantize": "auto", "offload_base": False}),
+        (FLUX.replace("_network", "") + " --fp8_base --blocks_to_swap 8", {"quantize": "auto", "offload_base": "auto"}),
         (f"{FLUX} --noise_offset 0.1 --vae v", {"timesteps": "uniform", "shift": 3, "noise_offset": 0, "vae": None}),
         (f"{FLUX} --timestep_sampling sigmoid --sigmoid_scale 2", {"shift": 1, "logit_deviation": 2}),
         (f"{FLUX} --timestep_sampling shift --discrete_flow_shift 2", {"timesteps": "logit-normal", "shift": 2}),

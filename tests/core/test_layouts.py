@@ -12,6 +12,7 @@ from PIL import Image
 
 from tests.support import picture, write_photos
 from tinct_cli.packing import PACKED, pack
+from tinct_core import caches
 from tinct_core.access import Access
 from tinct_core.data import facts, listing
 from tinct_core.data.buckets import Size, nearest_bucket
@@ -202,7 +203,7 @@ def test_a_second_scan_reads_only_what_changed(plan, photos, monkeypatch):
     plan(), plan()
     assert len(read) == 10  # Files written a moment ago may still change unnoticed.
 
-    monkeypatch.setattr(facts, "SETTLED_SECONDS", 0)
+    monkeypatch.setattr(caches, "SETTLED_SECONDS", 0)
     first = plan().manifest
     read.clear()
     assert (plan().manifest, read) == (first, [])
@@ -254,7 +255,7 @@ def test_a_projects_class_pictures_can_be_uploaded_and_are_scanned_once(plan, pr
     uploaded = Datasets(settings).create([("data.zip", archive)])
     assert len(plan(prior={"path": f"dataset:{uploaded.id}"}).manifest.class_pictures) == 3
 
-    monkeypatch.setattr(facts, "SETTLED_SECONDS", 0)
+    monkeypatch.setattr(caches, "SETTLED_SECONDS", 0)
     job = {"data": [{"path": str(project)}], "prior": {"path": str(project)}}
     first = plan(**job).manifest
     monkeypatch.setattr(facts, "glance", None)

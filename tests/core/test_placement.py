@@ -6,6 +6,8 @@ from collections import Counter
 
 import pytest
 
+from tests.cards import gpu, workload
+from tinct_core.planning.forecast import footprints
 from tinct_core.scheduling.machines import Device, Machine
 from tinct_core.scheduling.placement import place
 from tinct_core.scheduling.state import Needs
@@ -94,3 +96,13 @@ def test_a_gpu_comes_before_a_cpu_and_small_jobs_are_packed():
 def test_a_gpu_that_two_workers_see_is_one_gpu():
     placement = place({"wide": Needs(machines=2), "1": Needs(), "2": Needs()}, [machine(n, ["x"]) for n in "ab"], ())
     assert list(placement.starts) == ["1"]
+
+
+def test_a_job_gets_a_device_with_enough_memory_and_of_those_the_fastest():
+    cards = {"small": gpu(8, host=16), "middle": gpu(24), "large": gpu(80)}
+    box = machine("box", list(cards)).model_copy(update={"cards": cards})
+    flux = Needs(footprints=footprints(workload("flux1")))
+    placement = place({"1": flux, "2": flux, "3": flux, "any": Needs()}, [box], ())
+    started = {id: share.devices for id, [share] in placement.starts.items()}
+    assert started == {"1": ["large"], "2": ["middle"], "any": ["small"]}
+    assert placement.waits == {"3": "1 free device"}

@@ -47,7 +47,7 @@ def train(request, tmp_path, bases, photos, settings, monkeypatch):
     """Trains a small job in this process, as `tinct train` does. `train.run` is the last run, even a failed one."""
     numbers = itertools.count()
     if not request.node.get_closest_marker("export", pytest.mark.export(True)).args[0]:
-        monkeypatch.setattr(stages, "_export", lambda run, reporter: None)
+        monkeypatch.setattr(stages, "_export", lambda *_: None)
 
     def train(family="sd15", into=None, **changes):
         job = parse_job(small_job(bases(family), photos, **changes))

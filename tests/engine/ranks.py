@@ -162,7 +162,7 @@ def record_passes(rank, notes):
 def record_whole_weights(rank, notes):
     """At the start, and at each convolution forward and backward: how many weights are whole on this rank."""
 
-    def install(updater, context, strategy, *_):
+    def install(updater, context, course, strategy, *_):
         of_vae = set(map(id, strategy.trainee.family.pipeline.vae.parameters()))
         alive = (each for each in gc.get_objects() if type(each) is torch.nn.Parameter and id(each) not in of_vae)
         note(notes, sum(each.data.numel() for each in alive))

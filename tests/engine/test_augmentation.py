@@ -8,13 +8,12 @@ import torch
 from PIL import Image
 
 from tests.engine.test_batches import batches_of, count_calls
-from tests.engine.weights import CPU, identical, model_of, relative_error, weights
+from tests.engine.weights import identical, model_of, relative_error, trainee_of, weights
 from tests.support import picture, small_job, write_photos
 from tinct_core.access import Access
 from tinct_core.data.buckets import Size, apply_crop, crop_at
 from tinct_core.engine.examples import Examples
-from tinct_core.engine.families.base import Family
-from tinct_core.engine.trainee import build_trainee
+from tinct_core.engine.families.base import Family, crop_sizes
 from tinct_core.jobfile import parse_job
 from tinct_core.plan import make_plan
 
@@ -109,7 +108,7 @@ def test_the_loss_counts_only_where_the_mask_is_white_also_when_flipped(train, t
     else:
         Image.merge("RGBA", [*picture().split(), half_mask()]).save(folder / "0.png")
     run = train(data=[{"path": str(folder), "mask": kind, "flip": True}])
-    batches, trainee = batches_of(run, settings), build_trainee(run, model_of(run), CPU, None)
+    batches, trainee = batches_of(run, settings), trainee_of(run)
     examples = {each.crop.flipped: each for step in range(1, 9) for each in batches.examples.at(step)}
     for flipped in (False, True):
         batch = batches.collate([examples[flipped]])
@@ -133,8 +132,8 @@ def test_a_long_caption_is_read_in_chunks_and_changes_no_other_example(train, na
     torch.testing.assert_close(joined, apart)
 
     captions = ["short", "a " * 99 + "x", "a " * 99 + "y"]
-    x, t, crops = torch.randn(1, 4, 8, 8), torch.tensor([500.0]), [crop_at(Size(64, 64), Size(64, 64))]
-    together = family.predict(x.expand(3, -1, -1, -1), t.expand(3), family.encode_text(captions), crops * 3)
+    x, t, crops = torch.randn(1, 4, 8, 8), torch.tensor([500.0]), crop_sizes([crop_at(Size(64, 64), Size(64, 64))])
+    together = family.predict(x.expand(3, -1, -1, -1), t.expand(3), family.encode_text(captions), crops.expand(3, -1))
     alone = torch.cat([family.predict(x, t, family.encode_text([caption]), crops) for caption in captions])
     torch.testing.assert_close(together, alone, atol=1e-5, rtol=0)
     assert (alone[1] - alone[2]).abs().max() > 1e-4

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.engine.weights import CPU, column, identical, model_of, weights
+from tests.engine.weights import CPU, column, identical, model_of, trainee_of, weights
 from tests.support import picture, write_photos
 from tinct_core.data.buckets import Size
 from tinct_core.data.records import Picture
@@ -20,7 +20,6 @@ from tinct_core.engine.order import Order
 from tinct_core.engine.outcome import Retreat
 from tinct_core.engine.parallel.peers import Peers
 from tinct_core.engine.progress import Reporter
-from tinct_core.engine.trainee import build_trainee
 from tinct_core.runs import Drawn
 
 pytestmark = pytest.mark.export(False)
@@ -141,7 +140,7 @@ def test_a_second_job_encodes_nothing_until_its_content_changes(train, photos, t
 
 def test_encoders_that_are_done_are_not_loaded_for_training(train):
     run = train("sdxl")
-    pipeline = build_trainee(run, model_of(run), CPU, None).family.pipeline
+    pipeline = trainee_of(run).family.pipeline
     assert (pipeline.text_encoder, pipeline.text_encoder_2, pipeline.vae) == (None, None, None)
 
 

@@ -7,9 +7,8 @@ from peft import LoraConfig
 from peft.utils import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
-from tests.engine.weights import CPU, adapter, column, identical, model_of, weights
+from tests.engine.weights import adapter, column, identical, trainee_of, weights
 from tinct_core.engine.adapters.kinds import adapter_layers
-from tinct_core.engine.trainee import build_trainee
 from tinct_core.errors import Refusal
 from tinct_core.files import sha256
 
@@ -40,9 +39,9 @@ def test_a_run_starts_where_its_own_earlier_export_ended(train, family):
     first = train(family, method=method, output={"dtype": "fp32"}, train={"learning_rate": 1e-2})
     second = train(family, method={"start_from": str(first.output / "model.safetensors")})
     assert (second.job.method.rank, second.job.method.text_encoder) == (4, True)
-    ended = build_trainee(first, model_of(first), CPU, None)
+    ended = trainee_of(first)
     ended.use_weights(weights(first).items())
-    torch.testing.assert_close(changes(build_trainee(second, model_of(second), CPU, None)), changes(ended))
+    torch.testing.assert_close(changes(trainee_of(second)), changes(ended))
 
 
 def test_mixed_ranks_and_alphas_keep_their_strength_on_the_way_in_and_out(train, bases, tmp_path):
@@ -71,7 +70,7 @@ def test_a_lora_from_diffusers_scripts_is_read_with_its_alpha(train, bases, tmp_
     layers = get_peft_model_state_dict(pipeline.unet)
     pipeline.save_lora_weights(tmp_path, unet_lora_layers=layers, unet_lora_adapter_metadata=config.to_dict())
     run = train("sdxl", method={"start_from": str(tmp_path / "pytorch_lora_weights.safetensors")})
-    torch.testing.assert_close(changes(build_trainee(run, model_of(run), CPU, None).unet), changes(pipeline.unet))
+    torch.testing.assert_close(changes(trainee_of(run).unet), changes(pipeline.unet))
 
 
 def test_a_fused_layer_in_the_original_layout_is_split(train, tmp_path):
@@ -79,7 +78,7 @@ def test_a_fused_layer_in_the_original_layout_is_split(train, tmp_path):
     file = random_lora(tmp_path / "a.safetensors", layers, ("lora_A", "lora_B"))
     down, up = (tensor for _, tensor in sorted(load_file(file).items()))
     run = train("flux2-klein", method={"start_from": file})
-    found = changes(build_trainee(run, model_of(run), CPU, None))
+    found = changes(trainee_of(run))
     torch.testing.assert_close(
         torch.cat([found[f"transformer.transformer_blocks.0.attn.to_{x}"] for x in "qkv"]), up @ down
     )

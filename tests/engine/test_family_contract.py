@@ -10,7 +10,7 @@ from tests.tiny_flow import DISTILLED
 from tinct_core.catalog import FAMILIES
 from tinct_core.data.buckets import Size, crop_at
 from tinct_core.engine.checkpoint import latest_checkpoint
-from tinct_core.engine.families.base import collate_text
+from tinct_core.engine.families.base import collate_text, crop_sizes
 from tinct_core.engine.hardware import Device
 from tinct_core.engine.sampling import decode, denoise
 from tinct_core.engine.trainee import assemble
@@ -21,7 +21,7 @@ each_base = pytest.mark.parametrize("name", [*FAMILIES, *DISTILLED])
 
 SIZE = Size(96, 64)
 CROP = crop_at(SIZE, SIZE)
-CROPS = [CROP, crop_at(Size(500, 200), SIZE)]
+CROPS = crop_sizes([CROP, crop_at(Size(500, 200), SIZE)])
 CAPTIONS = ["a dog", "a much longer caption, with a comma and a tail"]  # Z-Image pads them to 32 and 64 tokens.
 TIMESTEPS = torch.tensor([10.0, 900.0])
 GUIDANCE_OFF_AT_ZERO = ("z-image", "krea2")
@@ -87,7 +87,7 @@ def test_predict_replays_the_pipeline(load, name, monkeypatch):
     entry = entry_of(name)
     text, denoiser = cached(load(*entry.text_encoders), CAPTIONS), load(entry.denoiser)
     for x, t, expected in stock_steps(load().pipeline, name, monkeypatch):
-        assert_close(denoiser.predict(x, t, text, [CROP] * 2), expected)
+        assert_close(denoiser.predict(x, t, text, crop_sizes([CROP] * 2)), expected)
 
 
 @each_family
@@ -157,8 +157,8 @@ def test_an_adapter_with_alpha_unequal_to_rank_predicts_the_same_in_the_stock_pi
         assert any(each.any() for key, each in getattr(stock, part).named_parameters() if "lora_B" in key)
 
     for x, t, expected in stock_steps(stock, name, monkeypatch):
-        assert_close(ours.predict(x, t, ours.encode_text(CAPTIONS), [CROP] * 2), expected)
-        assert (base.predict(x, t, base.encode_text(CAPTIONS), [CROP] * 2) - expected).abs().max() > 5e-3
+        assert_close(ours.predict(x, t, ours.encode_text(CAPTIONS), crop_sizes([CROP] * 2)), expected)
+        assert (base.predict(x, t, base.encode_text(CAPTIONS), crop_sizes([CROP] * 2)) - expected).abs().max() > 5e-3
 
 
 @each_base

@@ -1,7 +1,5 @@
 """LoCon, DoRA, LoHa and LoKr, their targets, and the quantised or offloaded base under them."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from diffusers import DiffusionPipeline
@@ -9,10 +7,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 from tests.engine.test_export import tamper, verify_again
-from tests.engine.weights import CPU, adapter, column, identical, model_of, relative_error, weights
+from tests.engine.weights import adapter, column, identical, relative_error, trainee_of, weights
 from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.engine.storage import StoredLinear, store_blocks
-from tinct_core.engine.trainee import build_trainee
 from tinct_core.errors import Refusal
 from tinct_core.job import Model
 from tinct_core.models import inspect_base
@@ -127,7 +124,7 @@ def test_a_quantised_base_learns_nearly_the_same_and_offloading_it_changes_nothi
 def test_an_offloaded_base_leaves_no_block_weight_for_a_wrapper_to_move(train):
     run = train("sd3", hardware={"offload_base": True})
     assert identical(weights(run), weights(train("sd3")))
-    blocks = build_trainee(run, model_of(run), CPU, None).transformer.transformer_blocks
+    blocks = trainee_of(run).transformer.transformer_blocks
     assert not [name for name, each in blocks.named_parameters() if each.ndim > 1 and not each.requires_grad]
     assert isinstance(blocks[0].norm1.linear, StoredLinear)
 
@@ -142,7 +139,7 @@ def test_a_dora_from_a_quantised_base_does_to_the_plain_base_what_it_did_in_trai
         [magnitude] = layer.lora_magnitude_vector.parameters()
         return magnitude / (layer.base_layer.weight + layer.get_delta_weight(layer.active_adapters[0])).norm(dim=1)
 
-    trained = gains(build_trainee(run, model_of(run), CPU, latest_checkpoint(run)).transformer)
+    trained = gains(trainee_of(run, checkpoint=latest_checkpoint(run)).transformer)
     assert (trained - 1).abs().max() > 1e-4
     torch.testing.assert_close(gains(stock.transformer), trained, atol=2e-6, rtol=0)
 
@@ -150,16 +147,14 @@ def test_a_dora_from_a_quantised_base_does_to_the_plain_base_what_it_did_in_trai
 @pytest.mark.export(False)
 def test_a_doras_start_does_not_depend_on_the_precision(train):
     run = train("flux1", model={"quantize": "nf4"}, method={"kind": "dora"}, train={"steps": 1})
-    starts = [
-        build_trainee(run, model_of(run), replace(CPU, precision=each), None).trainable() for each in ("fp32", "bf16")
-    ]
+    starts = [trainee_of(run, each).trainable() for each in ("fp32", "bf16")]
     assert identical(*starts)
 
 
 def test_a_base_with_its_norms_in_fp32_is_not_loaded_in_fp32(train, bases, tmp_path):
     DiffusionPipeline.from_pretrained(bases("krea2"), dtype=torch.bfloat16).save_pretrained(tmp_path / "mixed")
     run = train("krea2", model={"base": str(tmp_path / "mixed")}, hardware={"precision": "bf16"})
-    trainee = build_trainee(run, model_of(run), replace(CPU, precision="bf16"), None)
+    trainee = trainee_of(run, "bf16")
     block = trainee.transformer.transformer_blocks[0]
     for _ in "as loaded", "as placed":
         assert (block.attn.to_q.base_layer.weight.dtype, block.norm1.weight.dtype) == (torch.bfloat16, torch.float32)

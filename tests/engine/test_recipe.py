@@ -6,15 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.engine.weights import CPU, adapter, column, identical, model_of, relative_error, update, weights
+from tests.engine.weights import adapter, column, identical, model_of, relative_error, trainee_of, update, weights
 from tinct_core.data.buckets import Size, crop_at
 from tinct_core.engine import update as update_module
 from tinct_core.engine.checkpoint import Counters, latest_checkpoint
+from tinct_core.engine.families.base import crop_sizes
 from tinct_core.engine.objective import Diffusion
 from tinct_core.engine.optimizers import rate_factor
-from tinct_core.engine.trainee import Trainee, build_trainee
 from tinct_core.job import Train
-from tinct_core.runs import Report
 
 pytestmark = pytest.mark.export(False)
 
@@ -40,8 +39,8 @@ def test_micro_batch_checkpointing_and_previews_change_nothing(train, kind):
 
 def test_gradient_checkpointing_recomputes_in_the_denoiser_and_the_text_encoder(train):
     run = train(method={"text_encoder": True})
-    trainee = build_trainee(run, model_of(run), CPU, None)
-    trainee.enable_gradient_checkpointing()
+    trainee = trainee_of(run)
+    trainee.recompute(None)
     calls = []
     trainee.unet.mid_block.resnets[1].conv1.register_forward_pre_hook(lambda *_: calls.append("unet"))
     trainee.text_encoder.encoder.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append("text"))
@@ -148,21 +147,6 @@ def test_the_loss_scale_grows_again(train, monkeypatch):
     assert latest_checkpoint(train(hardware={"precision": "fp16"})).counters.loss_scale == 8
 
 
-def test_running_out_of_memory_redoes_the_step_with_less(train, monkeypatch):
-    recipe = {"train": {**PLAIN_SGD, "batch_size": 4}}
-    roomy, forward = train(**recipe), Trainee.forward
-
-    def on_a_small_card(self, batch):
-        if len(batch.captions) > 1 or not self.unet.is_gradient_checkpointing:
-            raise torch.OutOfMemoryError
-        return forward(self, batch)
-
-    monkeypatch.setattr(Trainee, "forward", on_a_small_card)
-    tight = train(**recipe)
-    assert (tight.read(Report).micro_batch, tight.read(Report).gradient_checkpointing) == (1, True)
-    assert relative_error(tight, roomy) < 1e-4
-
-
 def test_schedules():
     cosine, warmed = Train(schedule="cosine"), Train(schedule="linear", warmup_steps=4)
     assert [rate_factor(cosine, step, 100) for step in (1, 51, 101)] == pytest.approx([1, 0.5, 0])
@@ -186,5 +170,5 @@ def test_sdxl_is_told_the_original_size_and_the_mirrored_crop_unrounded(train):
     seen = []
     family.pipeline.unet.add_time_proj.register_forward_pre_hook(lambda _, given: seen.extend(given[0].tolist()))
     crop = crop_at(Size(1535, 1023), Size(96, 32))._replace(left=3)
-    family.predict(torch.ones(1, 4, 4, 12).bfloat16(), torch.ones(1), family.encode_text(["a"]), [crop])
+    family.predict(torch.ones(1, 4, 4, 12).bfloat16(), torch.ones(1), family.encode_text(["a"]), crop_sizes([crop]))
     assert seen == [1023, 1535, 16, 3, 32, 96]

@@ -1,7 +1,6 @@
 """The other optimizers and schedules, Huber loss, EMA and the validation loss."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,12 +8,11 @@ from safetensors.torch import load_file
 
 from tests.engine.test_batches import batches_of
 from tests.engine.test_matrix import rewound
-from tests.engine.weights import CPU, column, identical, model_of, weights
+from tests.engine.weights import column, identical, trainee_of, weights
 from tests.support import picture
 from tinct_core.engine.checkpoint import Checkpoint, latest_checkpoint
 from tinct_core.engine.optimizers import build_optimizer, rate_factor
 from tinct_core.engine.parallel.single import SingleDevice
-from tinct_core.engine.trainee import build_trainee
 from tinct_core.errors import Refusal
 from tinct_core.files import sha256
 from tinct_core.job import Train
@@ -95,7 +93,7 @@ def test_restarts_and_polynomials():
 @pytest.mark.parametrize("schedule", ["constant", "snr"])
 def test_huber_is_sd_scripts_pseudo_huber(train, settings, schedule):
     run = train(train={"loss": "huber", "huber_c": 0.2, "huber_schedule": schedule, "batch_size": 1, "steps": 1})
-    batches, family = batches_of(run, settings), build_trainee(run, model_of(run), CPU, None).family
+    batches, family = batches_of(run, settings), trainee_of(run).family
     batch = batches.collate(batches.examples.at(1))
     error = family.predict(batch.latents, batch.timesteps, batch.text, batch.crops).detach() - batch.targets
     alpha = family.pipeline.scheduler.alphas_cumprod[int(batch.timesteps)].item()
@@ -164,7 +162,7 @@ def test_updates_too_small_for_bf16_add_up(train):
     """A hundred of 1e-4 to a weight of 1, each of which bf16 would round away."""
     options = {"optimizer": "sgd", "weight_decay": 0, "max_grad_norm": 0, "steps": 1}
     run = train(method={"kind": "full"}, train=options, hardware={"precision": "bf16"})
-    strategy = SingleDevice(build_trainee(run, model_of(run), replace(CPU, precision="bf16"), None), run.job, None)
+    strategy = SingleDevice(trainee_of(run, "bf16"), run.job, None)
     parameters = strategy.trainee.trainable()
     assert parameters["unet.conv_norm_out.weight"].tolist() == [1] * 16
     for _ in range(100):

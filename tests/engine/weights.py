@@ -1,18 +1,28 @@
 """Reading and comparing what runs learned."""
 
+from dataclasses import replace
+
 import torch
 from safetensors.torch import load_file
 
 from tinct_core.engine.checkpoint import latest_checkpoint
 from tinct_core.engine.hardware import HOST
 from tinct_core.engine.loading import ModelFiles
-from tinct_core.engine.trainee import build_trainee
+from tinct_core.engine.trainee import complete_trainee, mapped_trainee
 
 CPU = HOST
 
 
 def model_of(run):
     return ModelFiles.fetch(run.manifest.base, run.job.model)
+
+
+def trainee_of(run, precision="fp32", checkpoint=None):
+    """With none of the fast paths, and not yet placed."""
+    model = model_of(run)
+    trainee = mapped_trainee(run, model, replace(CPU, precision=precision))
+    complete_trainee(trainee, run, model, checkpoint, base_on_host=run.job.hardware.offload_base is True)
+    return trainee
 
 
 def weights(run):
@@ -22,7 +32,7 @@ def weights(run):
 def update(run, exported=False):
     """All that training added to the weights, or to their running mean, as one vector."""
     learned = dict(latest_checkpoint(run).learned()) if exported else weights(run)
-    start = build_trainee(run, model_of(run), CPU, None).trainable()
+    start = trainee_of(run).trainable()
     return torch.cat([(tensor - start[name].detach()).flatten() for name, tensor in sorted(learned.items())])
 
 

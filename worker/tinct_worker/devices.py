@@ -13,6 +13,7 @@ import psutil
 from tinct_core.errors import Refusal
 from tinct_core.files import locked
 from tinct_core.gpus import Gpu, read_gpu, visible_gpus
+from tinct_core.planning.cards import cpu_card, gpu_card
 from tinct_core.scheduling.machines import Device, Machine
 from tinct_core.settings import Settings
 
@@ -46,15 +47,18 @@ def describe(name: str, gpus: Sequence[Gpu], count: int | None) -> Machine:
     """With its memory and load of this moment. Without a GPU, a device is a share of the CPU."""
     if gpus:
         devices = [Device(id=gpu.uuid, name=gpu.name, **read_gpu(gpu.uuid)._asdict()) for gpu in gpus]
-        has_bf16 = all(gpu.capability >= (8, 0) for gpu in gpus)
-        return Machine(name=name, kind="gpu" if has_bf16 else "gpu without bf16", devices=devices)
+        cards = {gpu.uuid: gpu_card(gpu.uuid, gpu.name, gpu.capability) for gpu in gpus}
+        has_bf16 = all(card.has_bf16 for card in cards.values())
+        return Machine(name=name, kind="gpu" if has_bf16 else "gpu without bf16", devices=devices, cards=cards)
     memory, load = psutil.virtual_memory(), psutil.cpu_percent() / 100
     used = memory.total - memory.available
     devices = [
         Device(id=f"{CPU}{name}-{index}", name="CPU", memory=memory.total, memory_used=used, load=load)
         for index in range(count or 1)
     ]
-    return Machine(name=name, kind="cpu", devices=devices)
+    return Machine(
+        name=name, kind="cpu", devices=devices, cards=dict.fromkeys((each.id for each in devices), cpu_card())
+    )
 
 
 def confinement(devices: Sequence[str], out_of: int) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,14 +11,13 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, TypeAdapter
 
+from tinct_core.caches import file_state
 from tinct_core.data.buckets import Size
 from tinct_core.data.pictures import BadPicture, glance
 from tinct_core.files import atomic_file, sha256
 
 VERSION = 1
 READERS = min(8, os.cpu_count() or 1)
-# A file can change again within one tick of its file system's clock, and then look unchanged.
-SETTLED_SECONDS = 2.0
 
 
 class Facts(BaseModel):
@@ -44,7 +42,7 @@ def read_facts(files: Sequence[Path], source: object, cache: Path) -> dict[Path,
     with suppress(OSError, ValueError):
         known = _REMEMBERED.validate_json(record.read_bytes())
 
-    states = {path: _state(path) for path in files}
+    states = {path: file_state(path) for path in files}
     new = [path for path, state in states.items() if state not in known]
     with ThreadPoolExecutor(READERS) as pool:
         read = dict(zip(new, pool.map(facts_of, new), strict=True))
@@ -55,18 +53,6 @@ def read_facts(files: Sequence[Path], source: object, cache: Path) -> dict[Path,
         with suppress(OSError), atomic_file(record) as partial:
             partial.write_bytes(_REMEMBERED.dump_json(kept))
     return found
-
-
-def _state(path: Path) -> str | None:
-    """Changes whenever the file does: no program can set a file's ctime back. None if it cannot be relied on."""
-    try:
-        stat = path.stat()
-    except OSError:
-        return None
-    if time.time() - stat.st_ctime < SETTLED_SECONDS:
-        return None
-    name = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
-    return f"{name}:{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
 
 
 def facts_of(path: Path) -> Facts | BadPicture:

@@ -1,23 +1,24 @@
 """The tensors of a step's examples, and how those are shared among ranks and passes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tinct_core.data.buckets import Crop, Size
+from tinct_core.data.buckets import Size
 from tinct_core.engine.cache import Encoded, LatentCache, TextCache
 from tinct_core.engine.chance import generator, normal
 from tinct_core.engine.examples import Example, Examples
-from tinct_core.engine.families.base import Conditioning
+from tinct_core.engine.families.base import Conditioning, crop_sizes
 from tinct_core.engine.objective import Noised, Objective
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Examples of one size, on the host."""
+    """Examples of one size."""
 
     latents: Tensor
     timesteps: Tensor
@@ -25,10 +26,20 @@ class Batch:
     masks: Tensor
     huber_thresholds: Tensor | None
     weights: Tensor
-    crops: list[Crop]
+    crops: Tensor
     captions: list[str]
     text: Conditioning
     """From the encoders that do not train. The others run in the forward pass."""
+
+    def _own_tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def tensors(self) -> list[Tensor]:
+        return [*self._own_tensors().values(), *(self.text[name] for name in sorted(self.text))]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        own: dict[str, Any] = {name: change(each) for name, each in self._own_tensors().items()}
+        return replace(self, text={name: change(each) for name, each in self.text.items()}, **own)
 
 
 @dataclass
@@ -51,7 +62,7 @@ class Batches:
             weights=torch.tensor(
                 [each.weight * example.weight for each, example in zip(noised, examples, strict=True)]
             ),
-            crops=[example.crop for example in examples],
+            crops=crop_sizes([example.crop for example in examples]),
             captions=captions,
             text=self.text.get(captions),
         )

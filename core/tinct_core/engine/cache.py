@@ -1,8 +1,11 @@
 """Latents and text embeddings on disk, keyed by all that decides their values and shared between runs."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +18,7 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from tinct_core.caches import mark_used
 from tinct_core.data.buckets import Crop, apply_crop
+from tinct_core.data.facts import READERS
 from tinct_core.data.records import Picture
 from tinct_core.engine.context import Context
 from tinct_core.engine.families.base import Conditioning, collate_text
@@ -70,17 +74,38 @@ class LatentCache:
         # Sorted, so that a picture is decoded once for all its crops.
         entries = {self._path(*view): view for view in sorted(views, key=lambda view: view[0].sha256)}
         if missing := _own_missing(context, entries):
-            family, decoded = context.model.load({"vae": torch.float32}, place), None
-            for path, (picture, crop) in context.reporter.each("encoding pictures", missing):
-                if picture != decoded:
-                    decoded, (image, mask) = picture, picture.decoded(context.run.pictures.joinpath)
-                mean, deviation = family.encode_images(_channels(image, crop).to(place) / 127.5 - 1)
+            family = context.model.load({"vae": torch.float32}, place)
+            decoded = _decoded_ahead([view for _, view in missing], context.run.pictures)
+            for (path, (picture, _)), (pixels, mask) in zip(
+                context.reporter.each("encoding pictures", missing), decoded, strict=True
+            ):
+                mean, deviation = family.encode_images(pixels.to(place) / 127.5 - 1)
                 size = mean.shape[2], mean.shape[3]
-                weights = adaptive_avg_pool2d(_channels(mask, crop) / 255, size) if mask else torch.ones(1, 1, *size)
+                weights = torch.ones(1, 1, *size) if mask is None else adaptive_avg_pool2d(mask / 255, size)
                 _store(path, Encoded(mean, deviation, weights)._asdict(), picture.file)
             del family
             release_memory()
         context.peers.barrier()
+
+
+def _decoded_ahead(views: Iterable[tuple[Picture, Crop]], folder: Path) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Each view's pixels and mask, in order. Threads stay a few pictures ahead of the encoder.
+
+    That still takes one at a time: in a batch, an entry's last digits would depend on its neighbours.
+    """
+
+    def decode(picture: Picture, crops: list[Crop]) -> list[tuple[Tensor, Tensor | None]]:
+        image, mask = picture.decoded(folder.joinpath)
+        return [(_channels(image, crop), _channels(mask, crop) if mask else None) for crop in crops]
+
+    with ThreadPoolExecutor(READERS) as pool:
+        coming: deque[Future[list[tuple[Tensor, Tensor | None]]]] = deque()
+        for picture, same in groupby(views, lambda view: view[0]):
+            coming.append(pool.submit(decode, picture, [crop for _, crop in same]))
+            if len(coming) > READERS:
+                yield from coming.popleft().result()
+        for each in coming:
+            yield from each.result()
 
 
 def _channels(image: Image.Image, crop: Crop) -> Tensor:

@@ -18,7 +18,7 @@ from tinct_core.engine.parallel.peers import Peers
 from tinct_core.errors import Failure
 from tinct_core.fence import leave_if_superseded
 from tinct_core.files import atomic_folder, remove_folder, sync
-from tinct_core.runs import Report, Run
+from tinct_core.runs import Run
 
 FILE_BYTES = 64 * 2**20
 
@@ -93,8 +93,8 @@ def shared_checkpoint(run: Run, peers: Peers) -> Checkpoint | None:
     return Checkpoint(path)
 
 
-def save_checkpoint(run: Run, peers: Peers, state: TrainingState, *, interim: bool = False) -> None:
-    """Every rank helps to gather, and the first writes."""
+def save_checkpoint(run: Run, peers: Peers, state: TrainingState, *, interim: bool, recommended: int | None) -> None:
+    """Every rank helps to gather, and the first writes. The `recommended` step's is kept whatever its age."""
     path = run.checkpoints / f"step-{state.step:06d}"
     with atomic_folder(path, run.scratch) if peers.is_first else nullcontext() as folder:
         index = Index(
@@ -111,15 +111,15 @@ def save_checkpoint(run: Run, peers: Peers, state: TrainingState, *, interim: bo
             leave_if_superseded(run.path)
 
     if peers.is_first:
-        _prune(run, state.step)
+        _prune(run, state.step, recommended)
     peers.barrier()
 
 
-def _prune(run: Run, newest: int) -> None:
+def _prune(run: Run, newest: int, recommended: int | None) -> None:
     # One with a later step is a damaged one that was passed over. It must not push the newest out.
     earlier = {step: Checkpoint(folder) for step, folder in run.checkpoint_folders().items() if step <= newest}
     asked_for = [step for step, checkpoint in earlier.items() if not checkpoint.is_interim()]
-    for step in earlier.keys() - {newest, run.read(Report).recommended, *asked_for[-run.job.train.keep_checkpoints :]}:
+    for step in earlier.keys() - {newest, recommended, *asked_for[-run.job.train.keep_checkpoints :]}:
         remove_folder(earlier[step].path, run.scratch)
 
 

@@ -1,5 +1,6 @@
 """The examples of each step: which picture, which crop of it and which version of its caption."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -57,6 +58,11 @@ class Examples:
         if sum(map(self._variants, every)) <= steps * self.job.examples_per_step:
             return (self._variant(picture, number) for picture in every for number in range(self._variants(picture)))
         return (example.caption for example in self._all(steps))
+
+    def largest(self, steps: int) -> Example:
+        """The largest picture that a run of this length shows, with its longest caption."""
+        picture, crop = max(self.views(steps), key=lambda view: math.prod(view[1].bucket))
+        return Example(0, 0, picture, crop, max(self.captions(steps), key=len), 1.0)
 
     def _all(self, steps: int) -> Iterator[Example]:
         return (example for step in range(1, steps + 1) for example in self.at(step))

@@ -1,21 +1,20 @@
-"""The device, the precision and the use of memory: all that decides how fast, and nothing of what is learned."""
+"""The device, and the precision in which it computes."""
 
 import gc
-import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import psutil
 import torch
 
+from tinct_core.engine.heap import give_back_freed_memory
 from tinct_core.errors import Refusal
 from tinct_core.gpus import Gpu, visible_gpus
-from tinct_core.job import Hardware, Job
-from tinct_core.values import Precision, sides
+from tinct_core.job import Hardware
+from tinct_core.planning.cards import Card, cpu_card, gpu_card, weakest
+from tinct_core.values import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# A CPU cannot report that its memory ran out, so a forward pass there gets a fixed number of pixels.
-CPU_PIXELS = 512 * 512
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,13 @@ class Device:
         return DTYPES[self.precision]
 
     def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.place.type, self.dtype, enabled=self.precision != "fp32")
+        # Its cache would hold a cast copy of every weight that trains, also of the blocks that are recomputed.
+        caching = not torch.is_grad_enabled()
+        return torch.autocast(self.place.type, self.dtype, enabled=self.precision != "fp32", cache_enabled=caching)
+
+    def staged(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In memory from which the device can copy it while the host goes on."""
+        return tensor.pin_memory() if self.place.type == "cuda" else tensor
 
     def memory_in_use(self) -> int:
         """On a GPU, the most that tensors took since this was last asked. On a CPU, the process's own."""
@@ -39,12 +44,21 @@ class Device:
         torch.cuda.reset_peak_memory_stats(self.place)
         return peak
 
-    def synchronize(self) -> None:
-        if self.place.type == "cuda":
-            torch.cuda.synchronize(self.place)
-
 
 HOST = Device(torch.device("cpu"), "CPU", "fp32")
+
+
+def own_card(devices: int) -> Card:
+    """This machine's devices, less the memory that other programs hold now. Asked before CUDA takes its own."""
+    if not torch.cuda.is_available():
+        return cpu_card(as_free_now=True)
+    found = [torch.cuda.get_device_properties(index) for index in range(min(devices, torch.cuda.device_count()))]
+    return weakest(
+        [
+            gpu_card(f"GPU-{each.uuid}", each.name, (each.major, each.minor), each.total_memory, as_free_now=True)
+            for each in found
+        ]
+    )
 
 
 def choose_device(hardware: Hardware, index: int = 0) -> Device:
@@ -96,37 +110,4 @@ def _advice(gpu: Gpu) -> str:
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    asked: Hardware
-    micro_batch: int
-    gradient_checkpointing: bool
-
-    @classmethod
-    def first(cls, job: Job, device: Device, steps_down: int) -> "MemoryPlan":
-        """The fastest plan that the job allows, less the steps that earlier attempts had to take."""
-        asked = job.hardware
-        examples = math.ceil(job.examples_per_step / asked.world_size)
-        largest = max(side for each in job.data for side in sides(each.resolution or job.train.resolution))
-        fits = CPU_PIXELS // largest**2 if device.place.type == "cpu" else examples
-        plan = cls(
-            asked,
-            min(examples, max(1, fits) if asked.micro_batch == "auto" else asked.micro_batch),
-            fits == 0 if asked.gradient_checkpointing == "auto" else asked.gradient_checkpointing,
-        )
-        for _ in range(steps_down):
-            plan = plan.smaller() or plan
-        return plan
-
-    def smaller(self) -> "MemoryPlan | None":
-        if self.asked.micro_batch == "auto" and self.micro_batch > 1:
-            return replace(self, micro_batch=(self.micro_batch + 1) // 2)
-        if self.asked.gradient_checkpointing == "auto" and not self.gradient_checkpointing:
-            return replace(self, gradient_checkpointing=True)
-        return None
-
-    def __str__(self) -> str:
-        checkpointing = " and gradient checkpointing" if self.gradient_checkpointing else ""
-        return f"a micro-batch of {self.micro_batch}{checkpointing}"
+    give_back_freed_memory()

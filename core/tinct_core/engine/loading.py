@@ -13,6 +13,7 @@ from typing import Any
 import diffusers
 import torch
 
+from tinct_core.caches import remembered_sha256
 from tinct_core.engine import schedulers
 from tinct_core.engine.families import family_class
 from tinct_core.engine.families.base import Family
@@ -31,11 +32,13 @@ class ModelFiles:
     options: Model
     paths: Mapping[str, Path]
     """Where each of the base's sources lies."""
+    cache: Path | None = None
+    """Where the hashes of its files are remembered between jobs."""
     _hashes: dict[Path, str] = field(default_factory=dict)
 
     @classmethod
-    def fetch(cls, base: Base, options: Model) -> "ModelFiles":
-        return cls(base, options, {name: source.fetch(name) for name, source in base.sources.items()})
+    def fetch(cls, base: Base, options: Model, cache: Path | None = None) -> "ModelFiles":
+        return cls(base, options, {name: source.fetch(name) for name, source in base.sources.items()}, cache)
 
     @property
     def folder(self) -> Path:
@@ -174,7 +177,7 @@ class ModelFiles:
 
     def _hash(self, path: Path) -> str:
         if path not in self._hashes:
-            self._hashes[path] = sha256(path)
+            self._hashes[path] = remembered_sha256(self.cache, path) if self.cache else sha256(path)
         return self._hashes[path]
 
 

@@ -73,11 +73,15 @@ def keep_average(optimizer: torch.optim.Optimizer, decay: Callable[[], float]) -
 
     @torch.no_grad()
     def average(stepping: torch.optim.Optimizer, *_: object) -> None:
+        averages, newest = [], []
         for parameter in (each for group in stepping.param_groups for each in group["params"]):
             if AVERAGE in (state := stepping.state[parameter]):
-                state[AVERAGE].lerp_(parameter, 1 - decay())
+                averages.append(state[AVERAGE])
+                newest.append(parameter)
             elif state or isinstance(stepping, torch.optim.SGD):  # The others set up a state only while it is empty.
                 state[AVERAGE] = parameter.detach().clone()
+        if averages:
+            torch._foreach_lerp_(averages, newest, 1 - decay())
 
     optimizer.register_step_post_hook(average)
 

@@ -14,16 +14,19 @@ from tinct_core.runs import Run
 class Retreat(BaseModel):
     """What an attempt gives up, so as not to end as the one before did."""
 
-    memory_steps: int = 0
+    memory_limit: int | None = None
+    without: list[str] = []
+    """Of a setup's `compile` and `cuda_graphs`."""
     previews: bool = True
 
 
 class StartAgain(Exception):
-    """One rank cannot go on in step with the others, but all can from the last checkpoint, with `retreat`."""
+    """A rank cannot go on as it was set up, but all can from the last checkpoint, with `retreat`."""
 
-    def __init__(self, message: str, retreat: Retreat) -> None:
+    def __init__(self, message: str, retreat: Retreat, *, can_save: bool = False) -> None:
+        """`can_save` says that the state is whole, as the last step left it."""
         super().__init__(message)
-        self.retreat = retreat
+        self.retreat, self.can_save = retreat, can_save
 
 
 class Outcome(BaseModel):
@@ -43,10 +46,15 @@ def explain(error: BaseException, run: Run) -> str:
     """An unexpected error, in one sentence."""
     if isinstance(error, torch.OutOfMemoryError):
         return (
-            "The GPU ran out of memory. Leave hardware.micro_batch and hardware.gradient_checkpointing at auto, "
-            "set hardware.offload, or lower train.resolution."
+            "The GPU ran out of memory with the smallest plan that the job allows. Leave [hardware] at auto, "
+            "use more devices, or train a new run with model.quantize or a lower train.resolution."
         )
     if is_disk_full(error):
         return run.disk_is_full()
-    first_line = textwrap.shorten(str(error).strip().partition("\n")[0], 300)
-    return f"{type(error).__name__}: {first_line} (train.log has the details; resume the run once that is mended)"
+    return (
+        f"{type(error).__name__}: {first_line(error)} (train.log has the details; resume the run once that is mended)"
+    )
+
+
+def first_line(error: BaseException) -> str:
+    return textwrap.shorten(str(error).strip().partition("\n")[0], 300)

@@ -2,15 +2,14 @@
 
 import hashlib
 import math
-import shutil
 
-from tinct_core.defaults import OPTIMIZERS
+from tinct_core.defaults import bytes_per_weight
 from tinct_core.engine.context import Context
 from tinct_core.engine.hardware import DTYPES
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.methods import trains_base
-from tinct_core.engine.trainee import mapped_trainee
 from tinct_core.errors import Problem, Refusal, refuse_if_any
+from tinct_core.files import free_bytes
 from tinct_core.job import MODEL_PLACES, PLACES
 from tinct_core.recipe import options_of
 from tinct_core.runs import Basis, Run
@@ -30,16 +29,10 @@ def require_same_base(run: Run, model: ModelFiles) -> None:
         raise Refusal.of("model.base", "its files have changed since the run began; restore them, or start a new run")
 
 
-def check_method(context: Context) -> None:
-    """Before anything slow: that the method fits the model, and what it makes fits the disk."""
-    if context.peers.is_first:
-        trainee = mapped_trainee(context.run, context.model, context.device)
-        _check_disk(context, sum(each.numel() for each in trainee.trainable().values()))
-
-
-def _check_disk(context: Context, trained: int) -> None:
+def check_disk(context: Context, trained: int) -> None:
+    """For a job that trains so many weights."""
     run, model, options = context.run, context.model, context.run.job.train
-    one = trained * (OPTIMIZERS[options.optimizer].checkpoint_bytes + 4 * bool(options.ema_decay))
+    one = trained * bytes_per_weight(options)
     every, done = options.checkpoint_every, run.newest_checkpoint()
     to_come = math.ceil(run.steps / every) - done // every if done < run.steps else 0
     # A new one is complete before the oldest goes. One that is made by the clock is not foreseen.
@@ -52,7 +45,7 @@ def _check_disk(context: Context, trained: int) -> None:
             size for part in model.base.entry.weighted_parts for size, _ in model.stored_tensors(part)
         )
     export = exported * DTYPES[run.job.output.dtype].itemsize
-    if (free := shutil.disk_usage(run.path).free) < one * most + export:
+    if (free := free_bytes(run.path)) < one * most + export:
         cause = (
             f"checkpoints take {one / 1e9:.1f} GB each, {most} more must fit beside an export of {export / 1e9:.1f} GB"
         )

@@ -25,6 +25,8 @@ class Previews:
     context: Context
     trainee: Trainee
     text: TextCache
+    sharded: bool = False
+    """If so, no rank can run the model without the others."""
 
     def __post_init__(self) -> None:
         self._scorer = Scorer(self.context)
@@ -39,7 +41,7 @@ class Previews:
         try:
             if not context.retreat.previews:
                 context.reporter.preview_failed(step)
-            elif context.peers.is_first or context.run.job.hardware.shards_weights:
+            elif context.peers.is_first or self.sharded:
                 self._scorer.score(step, self.save(step))
         except StartAgain:
             raise
@@ -56,7 +58,7 @@ class Previews:
         try:
             return [self.trainee(partial(self._denoise, *each)) for each in enumerate(prompts)]
         except Exception as error:
-            if not self.context.run.job.hardware.shards_weights:
+            if not self.sharded:
                 raise
             # The others are waiting for this rank's shards, in the middle of the model.
             message = f"The preview at step {step} failed, so no more are drawn."

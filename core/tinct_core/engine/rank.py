@@ -2,58 +2,91 @@
 
 import logging
 
+import torch
+
 from tinct_core import hub
+from tinct_core.defaults import bytes_per_weight
 from tinct_core.engine.batches import Batches
 from tinct_core.engine.cache import LatentCache, TextCache
 from tinct_core.engine.checkpoint import shared_checkpoint
 from tinct_core.engine.context import Context
+from tinct_core.engine.course import Course
 from tinct_core.engine.examples import Examples
 from tinct_core.engine.hardware import choose_device, release_memory
 from tinct_core.engine.loading import ModelFiles
-from tinct_core.engine.outcome import Retreat
+from tinct_core.engine.outcome import Retreat, StartAgain
 from tinct_core.engine.parallel.choice import wrap
 from tinct_core.engine.parallel.peers import Peers
-from tinct_core.engine.preflight import check_agreement, check_base, check_method
+from tinct_core.engine.preflight import check_agreement, check_base, check_disk
 from tinct_core.engine.preview import Previews
 from tinct_core.engine.prior import class_pictures
 from tinct_core.engine.progress import Reporter
+from tinct_core.engine.saving import Saver
+from tinct_core.engine.speed.kernels import fast_kernels
 from tinct_core.engine.train import train
-from tinct_core.engine.trainee import build_trainee, frozen_encoders
+from tinct_core.engine.trainee import Trainee, complete_trainee, frozen_encoders, mapped_trainee
 from tinct_core.engine.update import Updater
+from tinct_core.planning.cards import Card, weakest
+from tinct_core.planning.forecast import describe, explain
 from tinct_core.runs import Run
 from tinct_core.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
-def train_rank(run: Run, settings: Settings, peers: Peers, retreat: Retreat) -> None:
+def train_rank(run: Run, settings: Settings, peers: Peers, card: Card, retreat: Retreat) -> None:
+    """`card` is this machine's. All ranks plan for the weakest."""
     job, base = run.job, run.manifest.base
-    device = choose_device(job.hardware, peers.local_rank)
+    course = Course(run, weakest([Card(**each) for each in peers.gather(card.model_dump())]), retreat)
+    device = choose_device(job.hardware.model_copy(update={"precision": course.setup.precision}), peers.local_rank)
     reporter = Reporter(run, silent=not peers.is_first)
-    log.info("Training %s on %d x %s in %s.", base.entry.title, peers.size, device.name, device.precision)
+    log.info("Training %s on %d x %s.", base.entry.title, peers.size, device.name)
+    log.info("%s", " ".join(explain(course.planner, course.option)))
 
     if fetched := [source.location for source in base.sources.values() if source.revision]:
         reporter.stage("downloading")
         log.info("Fetching %s from the Hub or its cache.", " and ".join(fetched))
     with hub.reporting_to(reporter.advance):
-        model = ModelFiles.fetch(base, job.model)
+        model = ModelFiles.fetch(base, job.model, settings.folder("cache"))
     peers.barrier()
     reporter.stage("preparing")
     context = Context(run, settings.folder("cache"), model, device, peers, reporter, retreat)
     check_base(context)
     check_agreement(context)
-    check_method(context)
+    trainee = mapped_trainee(run, model, device)  # Before anything slow, since a method may not fit the model.
+    trained = sum(each.numel() for each in trainee.trainable().values())
+    if peers.is_first:
+        check_disk(context, trained)
 
+    batches = _cached_batches(context, trainee)
+    saver = Saver(run, peers, trained * bytes_per_weight(job.train), course.planner.card.host_memory)
+    try:
+        with fast_kernels(device):
+            _load_and_train(context, course, trainee, batches, saver)
+    except torch.OutOfMemoryError as error:  # In loading or in the optimizer. A pass looks after its own.
+        if (smaller := course.with_less_memory()) is None:
+            raise
+        way = describe(course.option_after(smaller).setup, course.planner.workload)
+        raise StartAgain(f"The GPU's memory ran out; going on {way}.", smaller) from error
+
+
+def _cached_batches(context: Context, trainee: Trainee) -> Batches:
+    run, job = context.run, context.run.job
     latents, text = LatentCache(context), TextCache(context, frozen_encoders(run))
     examples, held_out = Examples(job, run.manifest.pictures, class_pictures(context)), run.manifest.held_out
     latents.fill([*examples.views(run.steps), *((picture, picture.crop()) for picture in held_out)])
     text.fill([*examples.captions(run.steps), *(picture.caption for picture in held_out), *job.samples.prompts, ""])
+    return Batches(examples, latents, text, trainee.family.objective(job.train))
 
-    reporter.stage("loading")
+
+def _load_and_train(context: Context, course: Course, trainee: Trainee, batches: Batches, saver: Saver) -> None:
+    run, peers, setup = context.run, context.peers, course.setup
+    context.reporter.stage("loading")
     checkpoint = shared_checkpoint(run, peers)
-    trainee = build_trainee(run, model, device, checkpoint)
-    batches = Batches(examples, latents, text, trainee.family.objective(job.train))
-    strategy = wrap(trainee, job, peers, checkpoint)
+    complete_trainee(trainee, run, context.model, checkpoint, setup.base_on_host)
+    trainee.speed_up(setup)
+    strategy = wrap(trainee, run.job, setup, peers, checkpoint)
     release_memory()  # The wrappers leave their first copies of the weights in reference cycles.
-    updater = Updater(context, strategy, batches, checkpoint)
-    train(context, updater, Previews(context, trainee, text), checkpoint.step if checkpoint else 0)
+    updater = Updater(context, course, strategy, batches, checkpoint)
+    previews = Previews(context, trainee, batches.text, setup.shards_weights)
+    train(context, updater, previews, saver, checkpoint.step if checkpoint else 0)

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 from tinct_core.caches import using_cache
 from tinct_core.engine.checkpoint import Checkpoint, latest_checkpoint
+from tinct_core.engine.course import Course
 from tinct_core.engine.export import export, export_kept
-from tinct_core.engine.hardware import Device, choose_device, release_memory
+from tinct_core.engine.hardware import Device, choose_device, own_card, release_memory
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.logs import logging_to
 from tinct_core.engine.methods import trains_base
-from tinct_core.engine.outcome import Retreat, explain
+from tinct_core.engine.outcome import Retreat, StartAgain, explain
 from tinct_core.engine.parallel.launcher import launch
 from tinct_core.engine.parallel.peers import Peers
 from tinct_core.engine.progress import Reporter
@@ -30,7 +31,7 @@ def execute(run: Run, settings: Settings, topology: Topology | None = None, *, c
     """Trains the run from its last checkpoint. On the first machine, returns only if the export is verified."""
     topology = topology or Topology.of(run.job.hardware)
     if topology.torchrun_rank:  # Another process of this machine holds the run folder, and may still be making it.
-        launch(run.path, settings, topology, console=False)
+        launch(run.path, settings, topology, own_card(topology.devices), Retreat(), console=False)
         return
 
     with reporting(run, settings, console=console) as reporter:
@@ -39,12 +40,22 @@ def execute(run: Run, settings: Settings, topology: Topology | None = None, *, c
             shutil.rmtree(run.scratch, ignore_errors=True)
         if run.job.output.push_to and topology.machine == 0:
             check_repository(run.job.output)
-        if run.job.hardware.chosen_strategy == "single":
-            train_rank(run, settings, Peers(), Retreat())
-        else:
-            launch(run.path, settings, topology, console=console)
+        _train(run, settings, topology, console=console)
         if topology.machine == 0:
-            _export(run, reporter)
+            _export(run, settings, reporter)
+
+
+def _train(run: Run, settings: Settings, topology: Topology, *, console: bool) -> None:
+    """In this process for as long as the plan needs no wrapper."""
+    card, retreat = own_card(topology.devices), Retreat()
+    while topology.size == 1 and Course(run, card, retreat).setup.strategy == "single":
+        try:
+            return train_rank(run, settings, Peers(), card, retreat)
+        except StartAgain as again:
+            log.warning("%s The model is loaded anew.", str(again))
+            retreat = again.retreat
+        release_memory()
+    return launch(run.path, settings, topology, card, retreat, console=console)
 
 
 @contextmanager
@@ -66,13 +77,13 @@ def reporting(run: Run, settings: Settings, *, console: bool) -> Iterator[Report
             raise Failure(cause) from error
 
 
-def _export(run: Run, reporter: Reporter) -> None:
+def _export(run: Run, settings: Settings, reporter: Reporter) -> None:
     """From the checkpoint, once the ranks are gone, so it is the same under every strategy."""
     release_memory()
     checkpoint = latest_checkpoint(run)
     if checkpoint is None or checkpoint.step != run.steps:
         raise Failure("The last checkpoint is missing or damaged. Train the run again to make it anew.")
-    model = ModelFiles.fetch(run.manifest.base, run.job.model)
+    model = ModelFiles.fetch(run.manifest.base, run.job.model, settings.folder("cache"))
     device = choose_device(run.job.hardware)
     export(run, model, checkpoint, device, reporter)
     _export_recommended(run, model, device, reporter)

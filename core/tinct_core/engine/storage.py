@@ -3,8 +3,9 @@
 Only weights are quantised. Quantising activations too would make an example depend on the rest of its micro-batch.
 """
 
+from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn.functional import linear, pad
 from tinct_core.engine.adapters.targets import IN_A_BLOCK
 
 NF4_BLOCK = 64
+COPIES_AHEAD = 3
 
 Packed = tuple[Tensor, ...]
 
@@ -60,6 +62,31 @@ CODECS = {
 }
 
 
+class _Conveyor:
+    """Copies to a GPU on a stream of their own, while it still computes with the layers before."""
+
+    def __init__(self, place: torch.device) -> None:
+        self._place, self._stream = place, torch.cuda.Stream(place)
+        self._marks: deque[torch.cuda.Event] = deque()
+
+    def bring(self, tensor: Tensor) -> Tensor:
+        computing = torch.cuda.current_stream(self._place)
+        self._marks.append(computing.record_event())
+        if len(self._marks) > COPIES_AHEAD:  # Or they would fill the memory that offloading is to save.
+            self._marks.popleft().synchronize()
+        with torch.cuda.stream(self._stream):
+            here = tensor.to(self._place)  # This waits for that stream alone.
+        here.record_stream(computing)
+        return here
+
+
+_conveyor = cache(_Conveyor)
+
+
+def _brought(tensor: Tensor, place: torch.device) -> Tensor:
+    return tensor if tensor.device.type == place.type else _conveyor(place).bring(tensor)
+
+
 class StoredLinear(nn.Linear):
     """Its weight is no parameter or buffer, so no wrapper moves, casts or shards it."""
 
@@ -70,9 +97,11 @@ class StoredLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        here = tuple(each.detach().to(self._place) for each in self.packed)
+        here = tuple(_brought(each.detach(), self._place) for each in self.packed)
         return self._codec.unpack(here, torch.Size((self.out_features, self.in_features)), self._dtype)
 
+    # Compiled, it would keep the unpacked weight for the backward pass.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Tensor) -> Tensor:
         output: Tensor = _Product.apply(input.to(self._dtype), self)
         return output
@@ -97,22 +126,24 @@ def _is_stored(name: str) -> bool:
 
 @torch.no_grad()
 def store_blocks(
-    model: nn.Module, place: torch.device, dtype: torch.dtype, quantize: str = "none", *, on_host: bool
+    model: nn.Module, place: torch.device, dtype: torch.dtype, quantize: str = "none", *, on_host: float
 ) -> None:
     """Makes the linear layers of the model's blocks compute on `place` in `dtype`, taking them one at a time.
 
+    The share `on_host` of their weights stays there, spread evenly so that its copying hides behind the others' work.
     Unquantised and on the host, they keep their own parameters, which the ranks of a machine map from one file.
     """
-    codec = CODECS[quantize]
+    codec, owed = CODECS[quantize], 0.0
     for name in [name for name, layer in model.named_modules() if type(layer) is nn.Linear and _is_stored(name)]:
         layer: Any = model.get_submodule(name)
         weight = layer.weight
+        owed += on_host * weight.numel()
+        stays = owed > 0
+        owed -= stays * weight.numel()
         if quantize != "none":
-            packed = tuple(each.to("cpu" if on_host else place) for each in codec.pack(weight.to(place)))
+            packed = tuple(each.to("cpu" if stays else place) for each in codec.pack(weight.to(place)))
         else:
-            packed = (
-                weight if on_host else weight.to(place, min(weight.dtype, dtype, key=lambda each: each.itemsize)),
-            )
+            packed = (weight if stays else weight.to(place, min(weight.dtype, dtype, key=lambda each: each.itemsize)),)
         model.set_submodule(name, StoredLinear(layer, packed, codec, place, dtype))
 
 

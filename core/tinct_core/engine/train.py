@@ -2,11 +2,13 @@
 
 import logging
 
-from tinct_core.engine.checkpoint import save_checkpoint
 from tinct_core.engine.clock import CheckpointClock
 from tinct_core.engine.context import Context
 from tinct_core.engine.examples import held_out_examples
+from tinct_core.engine.outcome import StartAgain
 from tinct_core.engine.preview import Previews
+from tinct_core.engine.progress import Metrics
+from tinct_core.engine.saving import Saver
 from tinct_core.engine.signals import stop_requests
 from tinct_core.engine.update import Updater
 from tinct_core.errors import Stopped
@@ -14,7 +16,7 @@ from tinct_core.errors import Stopped
 log = logging.getLogger(__name__)
 
 
-def train(context: Context, updater: Updater, previews: Previews, done: int) -> None:
+def train(context: Context, updater: Updater, previews: Previews, saver: Saver, done: int) -> None:
     """Trains the steps after `done`. Every rank runs this in step with the others."""
     run, peers, reporter = context.run, context.peers, context.reporter
     if done:
@@ -31,7 +33,15 @@ def train(context: Context, updater: Updater, previews: Previews, done: int) -> 
 
     def save(step: int, *, interim: bool) -> None:
         with clock.saving():
-            save_checkpoint(run, peers, updater.state(step), interim=interim)
+            saver.save(updater.state(step), interim=interim)
+
+    def update(step: int) -> Metrics:
+        try:
+            return updater.update(step)
+        except StartAgain as again:
+            if again.can_save and step - 1 > max(done, saver.newest):
+                save(step - 1, interim=True)
+            raise
 
     def validation_loss(step: int) -> float | None:
         if not run.job.validation or (step % run.job.validation.every and step not in (1, run.steps)):
@@ -39,12 +49,13 @@ def train(context: Context, updater: Updater, previews: Previews, done: int) -> 
         with updater.as_exported():
             return updater.loss_of(held_out)
 
-    with reporter.training(done), stop_requests() as stop:
+    with reporter.training(done), stop_requests() as stop, saver:
         preview(done)
         clock = CheckpointClock(60 * run.job.train.checkpoint_minutes)
         for step in range(done + 1, run.steps + 1):
-            reporter.record(updater.update(step)._replace(validation_loss=validation_loss(step)))
-            stopping, overdue = peers.sum([stop.is_set(), clock.is_due()])
+            reporter.record(update(step)._replace(validation_loss=validation_loss(step)))
+            saver.raise_if_failed()
+            stopping, overdue = peers.sum([stop.is_set(), clock.is_due(saver.seconds_behind)])
             asked_for = step % run.job.train.checkpoint_every == 0 or step == run.steps
             is_saved = asked_for or overdue or stopping
             if is_saved:

@@ -1,6 +1,5 @@
 """The one module that holds all that trains, and whose forward pass is the loss."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
@@ -15,7 +14,10 @@ from tinct_core.engine.families.base import Conditioning, Family
 from tinct_core.engine.hardware import DTYPES, Device
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.methods import make_trainable, trains_base
+from tinct_core.engine.speed.layers import fuse_loras, narrow_norms
+from tinct_core.engine.speed.recomputing import recompute_encoder, recompute_first
 from tinct_core.engine.storage import kept_in_fp32, store_blocks
+from tinct_core.planning.setup import Setup
 from tinct_core.recipe import learning_rates
 from tinct_core.runs import Run
 
@@ -35,6 +37,8 @@ class Trainee(nn.Module):
         self._beside_trained = {id(each) for part in trained_whole for each in family.part(part).parameters()}
         self._kept_in_fp32 = {each for part in self.children() for each in kept_in_fp32(part)}
         self.training_adapter = FrozenAdapter()
+        self.layout = torch.contiguous_format
+        """Of the latents, and so of all that convolutions make of them."""
         self.eval()
 
     def forward(self, batch: Batch | Callable[[], Tensor]) -> Tensor:
@@ -45,16 +49,16 @@ class Trainee(nn.Module):
         if callable(batch):
             with self.training_adapter.left_out():
                 return batch()
-        place = self.device.place
+        batch = batch.map(lambda each: each.to(self.device.place, non_blocking=True))
         with self.device.autocast():
             text = self.conditioning(batch.captions, batch.text)
-            prediction = self.family.predict(batch.latents.to(place), batch.timesteps.to(place), text, batch.crops)
+            latents = batch.latents.contiguous(memory_format=self.layout)
+            prediction = self.family.predict(latents, batch.timesteps, text, batch.crops)
         self.computed_in = next((name for name, dtype in DTYPES.items() if dtype == prediction.dtype), None)
-        errors = (prediction.float() - batch.targets.to(place)).square()
-        if batch.huber_thresholds is not None:
-            threshold = batch.huber_thresholds.to(place)
+        errors = (prediction.float() - batch.targets).square()
+        if (threshold := batch.huber_thresholds) is not None:
             errors = 2 * threshold * ((errors + threshold**2).sqrt() - threshold)
-        return (errors * batch.masks.to(place)).flatten(1).mean(1) * batch.weights.to(place)
+        return (errors * batch.masks).flatten(1).mean(1) * batch.weights
 
     def conditioning(self, captions: Sequence[str], cached: Conditioning) -> Conditioning:
         """What the cache has, with the outputs of the encoders that are in this module."""
@@ -89,7 +93,9 @@ class Trainee(nn.Module):
                     or id(parameter) in self._kept_in_fp32
                 )
                 dtype = trained if is_wide else self.device.dtype
-                parameter.data = parameter.data.to(place, dtype, copy=parameter.requires_grad)
+                # Optimizers and wrappers count on the usual layout in what trains.
+                layout = self.layout if parameter.ndim == 4 and not is_wide else torch.contiguous_format
+                parameter.data = parameter.data.to(place, dtype, copy=parameter.requires_grad, memory_format=layout)
         for buffer in module.buffers():
             buffer.data = buffer.data.to(place)
 
@@ -102,16 +108,22 @@ class Trainee(nn.Module):
         if remaining:
             raise KeyError(f"the checkpoint has no {next(iter(remaining))}")
 
-    def enable_gradient_checkpointing(self) -> None:
-        for part in self.children():
-            if enable := getattr(part, "gradient_checkpointing_enable", None):
-                with warnings.catch_warnings(action="ignore"):  # Its new name is not in transformers 5.17.
-                    enable({"use_reentrant": False})
-                # transformers recomputes only those layers that are in training mode themselves.
-                for module in part.modules():
-                    module.training = hasattr(module, "gradient_checkpointing")
-            else:
-                part.enable_gradient_checkpointing()  # type: ignore[operator]
+    def speed_up(self, setup: Setup) -> None:
+        """Before it is wrapped and placed."""
+        if setup.strategy != "zero3":  # It fetches a weight only when the module that owns it is called.
+            fuse_loras(self)
+        if setup.precision != "fp32":
+            narrow_norms(self)
+            if setup.strategy in ("single", "ddp"):  # The others send weights as flat bytes.
+                self.layout = torch.channels_last
+
+    def recompute(self, blocks: int | None) -> None:
+        """So many of the denoiser's blocks, or all. With any, all of the text encoders' are recomputed too."""
+        for name, part in self.named_children():
+            if not name.startswith("text_encoder"):
+                recompute_first(part, blocks)
+            elif blocks != 0:
+                recompute_encoder(part)
 
 
 def assemble(run: Run, model: ModelFiles, dtypes: Mapping[str, torch.dtype], device: Device) -> Trainee:
@@ -137,8 +149,11 @@ def mapped_trainee(run: Run, model: ModelFiles, device: Device) -> Trainee:
     return assemble(run, model, dtypes | ({"vae": torch.float32} if run.job.samples.prompts else {}), device)
 
 
-def build_trainee(run: Run, model: ModelFiles, device: Device, checkpoint: Checkpoint | None) -> Trainee:
-    job, denoiser, trainee = run.job, model.base.entry.denoiser, mapped_trainee(run, model, device)
+def complete_trainee(
+    trainee: Trainee, run: Run, model: ModelFiles, checkpoint: Checkpoint | None, base_on_host: float
+) -> None:
+    """Gives a mapped one the weights that it goes on from, its training adapter, and its base as that is stored."""
+    device, denoiser, quantize = trainee.device, model.base.entry.denoiser, run.job.model.quantize
     if checkpoint:
         trainee.use_weights(checkpoint.weights())
     else:
@@ -146,8 +161,6 @@ def build_trainee(run: Run, model: ModelFiles, device: Device, checkpoint: Check
     field, frozen = "model.training_adapter", {}
     if field in model.paths:
         frozen = read_lora(field, model.paths[field], trainee.family, [denoiser])
-    if job.model.quantize != "none" or job.hardware.offload_base:
-        module, offload = trainee.family.part(denoiser), job.hardware.offload_base
-        store_blocks(module, device.place, device.dtype, job.model.quantize, on_host=offload)
+    if quantize != "none" or base_on_host:
+        store_blocks(trainee.family.part(denoiser), device.place, device.dtype, quantize, on_host=base_on_host)
     trainee.training_adapter.attach(trainee, frozen, device)
-    return trainee

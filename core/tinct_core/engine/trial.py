@@ -6,7 +6,8 @@ from tinct_core.engine.adapters.kinds import MAGNITUDE, adapter_layers
 from tinct_core.engine.cache import TextCache
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.context import Context
-from tinct_core.engine.hardware import choose_device
+from tinct_core.engine.course import Course
+from tinct_core.engine.hardware import choose_device, own_card
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.methods import trains_base
 from tinct_core.engine.outcome import Retreat
@@ -14,7 +15,7 @@ from tinct_core.engine.parallel.peers import Peers
 from tinct_core.engine.preflight import require_same_base
 from tinct_core.engine.preview import Previews
 from tinct_core.engine.progress import Reporter
-from tinct_core.engine.trainee import Trainee, build_trainee, frozen_encoders
+from tinct_core.engine.trainee import Trainee, complete_trainee, frozen_encoders, mapped_trainee
 from tinct_core.job import Hardware
 from tinct_core.jobfile import changed_job
 from tinct_core.runs import Run
@@ -28,16 +29,19 @@ def draw_trial(run: Run, checkpoint: Checkpoint, trial: Try, settings: Settings,
         include={"steps", "guidance"}, exclude_none=True
     )
     run.job = changed_job(run.job, {"seed": trial.seed, "samples": samples})  # In memory only.
+    run.job.hardware = Hardware(offload_base=run.job.hardware.offload_base or "auto")
+    on_host = Course(run, own_card(1), Retreat()).setup.base_on_host
     device = choose_device(Hardware())
     reporter.stage("downloading")
-    model = ModelFiles.fetch(run.manifest.base, run.job.model)
+    model = ModelFiles.fetch(run.manifest.base, run.job.model, settings.folder("cache"))
     require_same_base(run, model)
     context = Context(run, settings.folder("cache"), model, device, Peers(), reporter, Retreat())
     text = TextCache(context, frozen_encoders(run))
     text.fill([trial.prompt, ""])
 
     reporter.stage("loading")
-    trainee = build_trainee(run, model, device, None)
+    trainee = mapped_trainee(run, model, device)
+    complete_trainee(trainee, run, model, None, on_host)
     trainee.place(trainee, device.dtype if trains_base(run.job) else torch.float32)
     previews = Previews(context, trainee, text)
     scales = {layer: layer.scaling["default"] for _, layer in adapter_layers(trainee)}

@@ -1,19 +1,18 @@
 """One update of the weights. It depends on the recipe and the step alone, so it can be tried again."""
 
-import logging
 import math
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import torch
+from torch import Tensor
 
 from tinct_core.checkpoint_index import Counters
-from tinct_core.engine.batches import Batches, micro_batches
+from tinct_core.engine.batches import Batches
 from tinct_core.engine.checkpoint import Checkpoint, TrainingState
 from tinct_core.engine.context import Context
+from tinct_core.engine.course import Course
 from tinct_core.engine.examples import Example
-from tinct_core.engine.hardware import MemoryPlan, release_memory
 from tinct_core.engine.optimizers import (
     average_decay,
     group_numbers,
@@ -23,22 +22,22 @@ from tinct_core.engine.optimizers import (
     swap_with_average,
     watch_gradients,
 )
-from tinct_core.engine.outcome import StartAgain
 from tinct_core.engine.parallel.strategy import Layout, Strategy
+from tinct_core.engine.passes import Passes
 from tinct_core.engine.progress import Metrics
 from tinct_core.errors import Failure
 from tinct_core.recipe import learning_rates
-
-log = logging.getLogger(__name__)
 
 MAX_OVERFLOWS = 20
 STEPS_TO_DOUBLE_SCALE = 2000
 
 
 class Updater:
-    def __init__(self, context: Context, strategy: Strategy, batches: Batches, checkpoint: Checkpoint | None) -> None:
+    def __init__(
+        self, context: Context, course: Course, strategy: Strategy, batches: Batches, checkpoint: Checkpoint | None
+    ) -> None:
         job = context.run.job
-        self._context, self._strategy, self._batches = context, strategy, batches
+        self._context, self._setup, self._strategy, self._examples = context, course.setup, strategy, batches.examples
         self._rates = learning_rates(job, context.model.base)
         self._scaled = context.device.precision == "fp16"
         self._counters = checkpoint.counters if checkpoint else Counters()
@@ -47,29 +46,29 @@ class Updater:
         self._confirmed, self._step = False, 0
         if job.train.ema_decay:
             keep_average(strategy.optimizer, lambda: average_decay(job.train, self._step))
-        self._use(MemoryPlan.first(job, context.device, context.retreat.memory_steps))
+        self._passes = Passes(context, course, strategy, batches)
 
     def update(self, step: int) -> Metrics:
         started, run = time.perf_counter(), self._context.run
-        self._step, examples = step, self._batches.examples.at(step)
-        factor = rate_factor(run.job.train, step, run.steps)
+        self._step, factor = step, rate_factor(run.job.train, step, run.steps)
         for _ in range(MAX_OVERFLOWS + 1):
             scale = self._counters.loss_scale if self._scaled else 1.0
-            loss = self._backward(step, examples, scale)
+            mine, losses = self._passes.backward(step, scale)
             self._confirm_layout()
-            norm = self._strategy.step({part: rate * factor for part, rate in self._rates.items()}, scale)
+            unread = self._strategy.step({part: rate * factor for part, rate in self._rates.items()}, scale)
+            if step < run.steps:
+                self._passes.prepare(step + 1)
+            loss, norm = self._total(step, mine, losses), float(unread)
             if math.isfinite(norm) or not self._scaled:
                 break
             self._counters.loss_scale, self._counters.steps_at_scale = scale / 2, 0
         if not math.isfinite(norm):
-            raise self._not_finite("gradient", step, examples)
+            raise self._not_finite("gradient", step, self._examples.at(step))
 
         if self._scaled:
             self._grow_scale()
-        device = self._context.device
-        device.synchronize()
-        seconds = time.perf_counter() - started
-        return Metrics(step, loss, run.job.train.learning_rate * factor, seconds, norm, device.memory_in_use())
+        seconds, memory = time.perf_counter() - started, self._context.device.memory_in_use()
+        return Metrics(step, loss, run.job.train.learning_rate * factor, seconds, norm, memory)
 
     def state(self, step: int) -> TrainingState:
         # A rank that holds a shard sees only that shard's gradients.
@@ -90,64 +89,27 @@ class Updater:
             swap_with_average(self._strategy.optimizer)
             self._strategy.refresh()
 
-    @torch.no_grad()
     def loss_of(self, examples: list[Example]) -> float:
         """Their weighted loss, with no update."""
-        peers = self._context.peers
-        groups = micro_batches(examples, self._memory.micro_batch, peers.rank, peers.size)
-        losses = [self._strategy.trainee(self._batches.collate(group)).sum().item() for group in groups]
-        return peers.sum([math.fsum(losses)])[0]
+        return self._context.peers.sum([math.fsum(self._passes.forward(examples).tolist())])[0]
 
-    def _backward(self, step: int, examples: list[Example], scale: float) -> float:
-        """Leaves the step's gradients in the model, using less memory if it must, and returns its loss."""
-        peers = self._context.peers
-        while True:
-            groups = micro_batches(examples, self._memory.micro_batch, peers.rank, peers.size)
-            try:
-                losses = [
-                    self._strategy.backward(self._batches.collate(group), scale, last=group is groups[-1])
-                    for group in groups
-                ]
-                break
-            except torch.OutOfMemoryError:
-                if self._memory.smaller() is None:
-                    raise
-            self._retreat(step)
-
-        by_slot = [0.0] * len(examples)
-        mine = (example for group in groups for example in group)
-        for example, loss in zip(mine, torch.cat(losses).tolist(), strict=True):
+    def _total(self, step: int, mine: list[Example], losses: Tensor) -> float:
+        """The loss over all ranks. Reading it is the one time in a step that the host waits for the device."""
+        by_slot = [0.0] * self._context.run.job.examples_per_step
+        for example, loss in zip(mine, losses.tolist(), strict=True):
             by_slot[example.slot] += loss
-        by_slot = peers.sum(by_slot)
-        if broken := [example for example in examples if not math.isfinite(by_slot[example.slot])]:
-            raise self._not_finite("loss", step, broken)
+        by_slot = self._context.peers.sum(by_slot)
+        if not all(map(math.isfinite, by_slot)):
+            examples = self._examples.at(step)
+            raise self._not_finite("loss", step, [each for each in examples if not math.isfinite(by_slot[each.slot])])
         return math.fsum(by_slot)
-
-    def _retreat(self, step: int) -> None:
-        smaller, retreat = self._memory.smaller(), self._context.retreat
-        assert smaller is not None
-        message = f"The GPU's memory ran out at step {step}; going on with {smaller}."
-        if not self._strategy.recovers_from_errors:
-            raise StartAgain(message, retreat.model_copy(update={"memory_steps": retreat.memory_steps + 1}))
-        log.warning("%s", message)
-        self._strategy.optimizer.zero_grad()
-        self._use(smaller)
-        release_memory()
-
-    def _use(self, memory: MemoryPlan) -> None:
-        self._memory = memory
-        if memory.gradient_checkpointing:
-            self._strategy.trainee.enable_gradient_checkpointing()
-        self._context.reporter.report(
-            micro_batch=memory.micro_batch, gradient_checkpointing=memory.gradient_checkpointing
-        )
 
     def _confirm_layout(self) -> None:
         """Before the first update: the libraries can fall back to something else without a word."""
         if self._confirmed:
             return
-        hardware, device = self._context.run.job.hardware, self._context.device
-        asked = Layout(hardware.chosen_strategy, hardware.world_size, hardware.offload, device.precision)
+        setup, device = self._setup, self._context.device
+        asked = Layout(setup.strategy, self._context.run.job.hardware.world_size, setup.offload, device.precision)
         got = self._strategy.observed_layout()
         self._context.reporter.report(device=device.name, **got._asdict())
         if got != asked:

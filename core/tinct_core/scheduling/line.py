@@ -1,11 +1,11 @@
 """The jobs that wait or run at one moment, the machines that are present, and what follows from the two."""
 
-import shutil
 from dataclasses import dataclass
 from functools import cached_property
 
 from redis import RedisError
 
+from tinct_core.files import free_bytes
 from tinct_core.jobs import Jobs
 from tinct_core.scheduling.machines import Machine, Machines
 from tinct_core.scheduling.placement import Placement, place
@@ -31,7 +31,7 @@ class Line:
             present = machines.present()
         except RedisError:
             obstacle = "Redis, which does not answer"
-        if shutil.disk_usage(jobs.root).free < LEAST_FREE_BYTES:
+        if free_bytes(jobs.root) < LEAST_FREE_BYTES:
             obstacle = FULL_DISK
         return cls(states, present, obstacle)
 

@@ -8,6 +8,7 @@ from redis.client import PubSub
 from redis.lock import Lock
 
 from tinct_core.errors import Refusal
+from tinct_core.planning.cards import Card
 from tinct_core.settings import Settings
 
 SECONDS_REMEMBERED = 10
@@ -31,6 +32,8 @@ class Machine(BaseModel):
     kind: Kind
     """The machines of one job must be of one kind, or they would compute in different precisions."""
     devices: list[Device]
+    cards: dict[str, Card] = {}
+    """By device."""
 
 
 def connect(settings: Settings, *, timeout: float | None = 5) -> Redis:

@@ -1,12 +1,21 @@
 """Which waiting jobs start now, and where. A pure function of the line, the machines and the devices in use."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import get_args
 
+from tinct_core.planning.cards import Card
+from tinct_core.planning.memory import HOST_PROGRAM
+from tinct_core.planning.setup import Footprint
 from tinct_core.scheduling.machines import Kind, Machine
 from tinct_core.scheduling.state import Needs, Share
 from tinct_core.wording import counted
+
+DOUBT = 0.8
+"""A prediction may be too high, so a job is held back only from devices that lack even this share of it."""
+
+Slowness = dict[str, int]
+"""By device."""
 
 
 @dataclass
@@ -22,17 +31,17 @@ def place(line: Mapping[str, Needs], machines: Sequence[Machine], taken: Collect
     So no later job can undo its progress, and none starves. One that no present machine could run holds nothing.
     """
     placement, owned = Placement(), _owned(machines)
-    free = {name: [device for device in devices if device not in taken] for name, devices in owned.items()}
-    able = {needs: _able(needs, machines, owned) for needs in set(line.values())}
+    busy = set(taken)
+    suitable = {needs: _suitable(needs, machines, owned) for needs in set(line.values())}
+    able = {needs: _able(needs, machines, devices) for needs, devices in suitable.items()}
     ahead = 0
     for id, needs in line.items():
         if not able[needs]:
-            placement.waits[id] = _missing(needs, owned)
+            placement.waits[id] = _missing(needs, machines, owned)
             continue
-        options = (_closest(needs, group, free) for group in able[needs])
+        options = (_closest(needs, {name: suitable[needs][name] for name in group}, busy) for group in able[needs])
         closest = max(options, key=lambda chosen: sum(map(len, chosen.values())))
-        for name, devices in closest.items():
-            free[name] = free[name][len(devices) :]
+        busy.update(*closest.values())
         if all(len(devices) == needs.devices for devices in closest.values()):
             placement.starts[id] = [Share(machine=name, devices=devices) for name, devices in closest.items()]
         else:
@@ -47,23 +56,55 @@ def _owned(machines: Sequence[Machine]) -> dict[str, list[str]]:
     return {each.name: [device.id for device in each.devices if owners[device.id] == each.name] for each in machines}
 
 
-def _able(needs: Needs, machines: Sequence[Machine], owned: Mapping[str, list[str]]) -> list[list[str]]:
+def _slowness(needs: Needs, card: Card | None) -> int | None:
+    """Which of the job's footprints is the first that the card holds, if any."""
+    if card is None or not needs.footprints:
+        return 0
+
+    def holds(needed: Footprint) -> bool:
+        # On a CPU the ranks share the host's memory, and each is one program and not two.
+        host = needed.host if card.is_gpu else needed.host + needs.devices * (needed.device - HOST_PROGRAM)
+        return DOUBT * needed.device <= card.memory and DOUBT * host <= card.host_memory
+
+    return next((index for index, each in enumerate(needs.footprints) if holds(each)), None)
+
+
+def _suitable(needs: Needs, machines: Sequence[Machine], owned: Mapping[str, list[str]]) -> dict[str, Slowness]:
+    """For each machine, the devices with enough memory, the fastest first."""
+    found = {}
+    for machine in machines:
+        every = {device: _slowness(needs, machine.cards.get(device)) for device in owned[machine.name]}
+        enough = [(device, slowness) for device, slowness in every.items() if slowness is not None]
+        found[machine.name] = dict(sorted(enough, key=lambda each: each[1]))
+    return found
+
+
+def _able(needs: Needs, machines: Sequence[Machine], devices: Mapping[str, Sized]) -> list[list[str]]:
     """The groups of like machines that could run such a job once they are free, the fastest kind first."""
     kinds = [kind for kind in get_args(Kind) if not (needs.bf16 and kind == "gpu without bf16")]
-    large_enough = [machine for machine in machines if len(owned[machine.name]) >= needs.devices]
+    large_enough = [machine for machine in machines if len(devices[machine.name]) >= needs.devices]
     groups = ([machine.name for machine in large_enough if machine.kind == kind] for kind in kinds)
     return [group for group in groups if len(group) >= needs.machines]
 
 
-def _closest(needs: Needs, group: Sequence[str], free: Mapping[str, list[str]]) -> dict[str, list[str]]:
-    """Of the machines that have enough, those with the least to spare, which leaves room for large jobs."""
-    ranked = sorted(group, key=lambda name: (max(0, needs.devices - len(free[name])), len(free[name])))
-    return {name: free[name][: needs.devices] for name in ranked[: needs.machines]}
+def _closest(needs: Needs, group: Mapping[str, Slowness], busy: Collection[str]) -> dict[str, list[str]]:
+    """Of the machines that have enough, the fastest, and then those with the least to spare for large jobs."""
+    free = {name: [device for device in devices if device not in busy] for name, devices in group.items()}
+
+    def rank(name: str) -> tuple[int, int, int]:
+        slowest = max((group[name][device] for device in free[name][: needs.devices]), default=0)
+        return max(0, needs.devices - len(free[name])), slowest, len(free[name])
+
+    return {name: free[name][: needs.devices] for name in sorted(group, key=rank)[: needs.machines]}
 
 
-def _missing(needs: Needs, owned: Mapping[str, list[str]]) -> str:
+def _missing(needs: Needs, machines: Sequence[Machine], owned: Mapping[str, list[str]]) -> str:
     if not owned:
         return "a worker; none is running"
+    if _able(needs, machines, owned):
+        least = min(needs.footprints, key=lambda each: each.device)
+        device, host = (f"{each / 2**30:.0f} GiB" for each in (least.device, least.host))
+        return f"a worker with more memory; the job needs at least {device} on each device, with {host} on their host"
     large_enough = sum(len(devices) >= needs.devices for devices in owned.values())
     if not large_enough:
         return f"a worker with {counted(needs.devices, 'device')}; the largest has {max(map(len, owned.values()))}"

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from tinct_core.errors import Conflict
 from tinct_core.job import Hardware
+from tinct_core.planning.setup import Footprint
 from tinct_core.stored import Stored
 
 Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
@@ -21,10 +22,13 @@ class Needs(BaseModel, frozen=True):
     devices: int = 1
     """On each machine."""
     bf16: bool = False
+    footprints: tuple[Footprint, ...] = ()
+    """Any one will do, and the first is the fastest. With none, any device will."""
 
     @classmethod
-    def of(cls, hardware: Hardware) -> "Needs":
-        return cls(machines=hardware.machines, devices=hardware.devices, bf16=hardware.precision == "bf16")
+    def of(cls, hardware: Hardware, footprints: tuple[Footprint, ...] = ()) -> "Needs":
+        bf16 = hardware.precision == "bf16"
+        return cls(machines=hardware.machines, devices=hardware.devices, bf16=bf16, footprints=footprints)
 
 
 class Share(BaseModel):

@@ -15,7 +15,7 @@ from tinct_core.engine.adapters.kinds import adapter_layers
 from tinct_core.engine.chance import generator, normal
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.export.formats import Format
-from tinct_core.engine.families.base import Family
+from tinct_core.engine.families.base import Family, crop_sizes
 from tinct_core.engine.hardware import HOST, release_memory
 from tinct_core.engine.trainee import assemble
 from tinct_core.recipe import learning_rates
@@ -129,7 +129,7 @@ def _probe(family: Family, exported: Format) -> Outputs:
     """The text encoders' outputs are compared too, or the denoiser's larger change would hide theirs."""
     place, pictures, entry = exported.device.place, exported.run.manifest.pictures, exported.model.base.entry
     latents = normal(generator("probe"), (2, family.latent_channels, PROBE_SIDE, PROBE_SIDE)).to(place)
-    crops = [pictures[0].crop(), pictures[-1].crop()]
+    crops = crop_sizes([pictures[0].crop(), pictures[-1].crop()]).to(place)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         with _on(place, [family.part(part) for part in entry.text_encoders]):
             text = family.encode_text([pictures[0].caption, pictures[-1].caption])

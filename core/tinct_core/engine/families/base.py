@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+import torch
 from diffusers import DDPMScheduler
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -21,6 +22,12 @@ Conditioning = dict[str, Tensor]
 def collate_text(captions: Sequence[Conditioning]) -> Conditioning:
     """Captions with no batch axis, as one batch. The shorter ones end in zeros, and so do their masks."""
     return {name: pad_sequence([each[name] for each in captions], batch_first=True) for name in captions[0]}
+
+
+def crop_sizes(crops: Sequence[Crop]) -> Tensor:
+    """For each: the picture's height and width, the crop's top and left, and the bucket's height and width."""
+    sizes = [[*reversed(crop.original), crop.top, crop.left, *reversed(crop.bucket)] for crop in crops]
+    return torch.tensor(sizes, dtype=torch.float32)  # bf16 would round them.
 
 
 def prompt_arguments(text: Conditioning) -> Conditioning:
@@ -71,8 +78,8 @@ class Family(ABC):
         """
 
     @abstractmethod
-    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
-        """What the pipeline would hand its scheduler."""
+    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Tensor) -> Tensor:
+        """What the pipeline would hand its scheduler. `crops` are as `crop_sizes` gives them."""
 
     @abstractmethod
     def unused_layers(self) -> list[str]:

@@ -7,7 +7,6 @@ import torch
 from diffusers import FluxPipeline
 from torch import Tensor
 
-from tinct_core.data.buckets import Crop
 from tinct_core.engine.families import clip, flow
 from tinct_core.engine.families.base import Conditioning
 from tinct_core.engine.objective import FLOW_TIMESTEPS
@@ -31,7 +30,7 @@ class Flux1(flow.FlowFamily):
             text["prompt_embeds"] = flow.run_t5(pipeline.tokenizer_2, encoder, captions, T5_TOKENS)
         return text
 
-    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
+    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Tensor) -> Tensor:
         transformer, positions = self.pipeline.transformer, flow.patch_positions(latents)
         tokens = transformer(
             hidden_states=flow.pack(latents),

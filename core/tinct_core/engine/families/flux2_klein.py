@@ -9,7 +9,6 @@ from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from torch import Tensor
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
-from tinct_core.data.buckets import Crop
 from tinct_core.engine.families import flow
 from tinct_core.engine.families.base import Conditioning
 from tinct_core.engine.objective import FLOW_TIMESTEPS
@@ -29,7 +28,7 @@ class Flux2Klein(flow.FlowFamily):
         embeddings, _ = self.pipeline.encode_prompt(list(captions), device=self.pipeline.text_encoder.device)
         return {"prompt_embeds": embeddings}
 
-    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
+    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Tensor) -> Tensor:
         # Positions have a fourth axis, which counts the text's tokens.
         counted = torch.arange(text["prompt_embeds"].shape[1], device=latents.device)[:, None]
         tokens = self.pipeline.transformer(

@@ -7,7 +7,6 @@ from diffusers import Krea2Pipeline
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tinct_core.data.buckets import Crop
 from tinct_core.engine.families import flow
 from tinct_core.engine.families.base import Conditioning
 from tinct_core.engine.families.qwen_image import WithQwenVAE
@@ -25,7 +24,7 @@ class Krea2(WithQwenVAE):
         embeddings, mask = self.pipeline.encode_prompt(list(captions), device=self.pipeline.text_encoder.device)
         return flow.with_mask(flow.real_tokens(embeddings, mask))
 
-    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
+    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Tensor) -> Tensor:
         tokens = self.pipeline.transformer(
             hidden_states=flow.pack(latents),
             timestep=timesteps / FLOW_TIMESTEPS,

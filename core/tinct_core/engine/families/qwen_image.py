@@ -7,7 +7,6 @@ import torch
 from diffusers import QwenImagePipeline
 from torch import Tensor
 
-from tinct_core.data.buckets import Crop
 from tinct_core.engine.families import flow
 from tinct_core.engine.families.base import Conditioning, prompt_arguments
 from tinct_core.engine.objective import FLOW_TIMESTEPS
@@ -43,7 +42,7 @@ class QwenImage(WithQwenVAE):
         embeddings, mask = self.pipeline.encode_prompt(list(captions), device=device, max_sequence_length=TOKENS)
         return flow.with_mask(list(embeddings) if mask is None else flow.real_tokens(embeddings, mask))
 
-    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
+    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Tensor) -> Tensor:
         tokens = self.pipeline.transformer(
             hidden_states=flow.pack(latents),
             timestep=timesteps / FLOW_TIMESTEPS,

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 from diffusers import StableDiffusionPipeline
 from torch import Tensor
 
-from tinct_core.data.buckets import Crop
 from tinct_core.engine.families import clip
 from tinct_core.engine.families.base import Conditioning, Family
 
@@ -41,7 +40,7 @@ class StableDiffusion(UNetFamily):
         chunks = clip.Chunks([self.pipeline.tokenizer], captions, self.options.caption_tokens)
         return chunks.joined(encoder.final_layer_norm(chunks.run(0, encoder).hidden_states[-self.options.clip_skip]))
 
-    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
+    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Tensor) -> Tensor:
         unet, mask = self.pipeline.unet, clip.attention_mask(text)
         prediction: Tensor = unet(latents, timesteps, text["prompt_embeds"], encoder_attention_mask=mask).sample
         return prediction

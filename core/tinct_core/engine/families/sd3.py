@@ -8,7 +8,6 @@ from diffusers import StableDiffusion3Pipeline
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tinct_core.data.buckets import Crop
 from tinct_core.engine.families import clip, flow
 from tinct_core.engine.families.base import Conditioning
 
@@ -37,7 +36,7 @@ class StableDiffusion3(flow.FlowFamily):
             text["t5"] = flow.run_t5(pipeline.tokenizer_3, pipeline.text_encoder_3, captions, T5_TOKENS)
         return text
 
-    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
+    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Tensor) -> Tensor:
         joined = _joined(text)
         prediction: Tensor = self.pipeline.transformer(
             hidden_states=latents,

@@ -8,7 +8,6 @@ import torch
 from diffusers import StableDiffusionXLPipeline
 from torch import Tensor
 
-from tinct_core.data.buckets import Crop
 from tinct_core.engine.families import clip
 from tinct_core.engine.families.base import Conditioning
 from tinct_core.engine.families.sd import UNetFamily
@@ -34,12 +33,8 @@ class StableDiffusionXL(UNetFamily):
         text["prompt_embeds"] = text["prompt_embeds"] * kept[..., None]
         return text | {"pooled_prompt_embeds": chunks.first(second.text_embeds) * kept}
 
-    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
-        sizes = [[*reversed(crop.original), crop.top, crop.left, *reversed(crop.bucket)] for crop in crops]
-        added = {
-            "text_embeds": text["pooled_prompt_embeds"],
-            "time_ids": torch.tensor(sizes, dtype=torch.float32, device=latents.device),  # bf16 would round them.
-        }
+    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Tensor) -> Tensor:
+        added = {"text_embeds": text["pooled_prompt_embeds"], "time_ids": crops}
         unet = self.pipeline.unet
         prediction: Tensor = unet(
             latents,

@@ -7,7 +7,6 @@ import torch
 from diffusers import ZImagePipeline
 from torch import Tensor
 
-from tinct_core.data.buckets import Crop
 from tinct_core.engine.families import flow
 from tinct_core.engine.families.base import Conditioning
 from tinct_core.engine.objective import FLOW_TIMESTEPS
@@ -23,7 +22,7 @@ class ZImage(flow.FlowFamily):
         embeddings, _ = self.pipeline.encode_prompt(copy, device=device, do_classifier_free_guidance=False)
         return flow.with_mask(embeddings)
 
-    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Sequence[Crop]) -> Tensor:
+    def predict(self, latents: Tensor, timesteps: Tensor, text: Conditioning, crops: Tensor) -> Tensor:
         # The model's time runs from noise to the picture, so its velocity points the other way too.
         elapsed = (FLOW_TIMESTEPS - timesteps) / FLOW_TIMESTEPS
         transformer = self.pipeline.transformer

@@ -1,4 +1,4 @@
-"""From the job's `hardware.strategy` to a wrapped trainee."""
+"""From a setup's strategy to a wrapped trainee."""
 
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.parallel.ddp import DataParallel
@@ -8,15 +8,16 @@ from tinct_core.engine.parallel.single import SingleDevice
 from tinct_core.engine.parallel.strategy import Strategy
 from tinct_core.engine.trainee import Trainee
 from tinct_core.job import Job
+from tinct_core.planning.setup import Setup
 
 
-def wrap(trainee: Trainee, job: Job, peers: Peers, checkpoint: Checkpoint | None) -> Strategy:
-    name = job.hardware.chosen_strategy
+def wrap(trainee: Trainee, job: Job, setup: Setup, peers: Peers, checkpoint: Checkpoint | None) -> Strategy:
+    name = setup.strategy
     if name != "single":
         peers.connect(trainee.device.place)
     if name.startswith("zero"):
         # Imported only here: DeepSpeed takes seconds to load, and changes torch as it does.
         from tinct_core.engine.parallel.zero import Zero
 
-        return Zero(trainee, job, checkpoint)
+        return Zero(trainee, job, setup, checkpoint)
     return {"single": SingleDevice, "ddp": DataParallel, "fsdp": FullySharded}[name](trainee, job, checkpoint)

@@ -37,10 +37,10 @@ class FullySharded(SingleDevice):
     def _own(self, tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
-    def _norm(self, gradients: list[Tensor]) -> float:
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
         squares = torch.nn.utils.get_total_norm(gradients).double().square()
         dist.all_reduce(squares)
-        return squares.sqrt().item()
+        return squares.sqrt().float()
 
     def backward(self, batch: Batch, scale: float, *, last: bool) -> Tensor:
         return super().backward(batch, scale * dist.get_world_size(), last=last)  # FSDP takes the mean.

@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import DupFd
 from pathlib import Path
@@ -24,6 +24,7 @@ from tinct_core.engine.parallel.watch import POLL_SECONDS, SECONDS_OF_SILENCE, W
 from tinct_core.engine.rank import train_rank
 from tinct_core.engine.signals import ignoring_ctrl_c, stop_requests
 from tinct_core.errors import Failure, Refusal, Stopped
+from tinct_core.planning.cards import Card
 from tinct_core.processes import LOCKS, describe_signal, die_with
 from tinct_core.runs import Run
 from tinct_core.settings import Settings
@@ -49,24 +50,25 @@ class Attempt:
     topology: Topology
     meeting: Meeting
     console: bool
+    card: Card
     number: int
     retreat: Retreat
     locks: object = field(default_factory=_Locks)
 
 
-def launch(run: Path, settings: Settings, topology: Topology, *, console: bool) -> None:
+def launch(run: Path, settings: Settings, topology: Topology, card: Card, retreat: Retreat, *, console: bool) -> None:
     """Returns when every rank has trained the last step. Otherwise raises the first cause, on every machine."""
     if topology.machines > 1:
         log.info("Waiting for all %d machines.", topology.machines)
     with meeting_of(topology) as meeting:
-        attempt = Attempt(run, settings, topology, meeting, console, 0, Retreat())
+        attempt = Attempt(run, settings, topology, meeting, console, card, 0, retreat)
         while outcome := _run_ranks(attempt):
             if outcome.traceback:
                 log.error("%s", outcome.traceback, extra={"console": False})
             if outcome.retreat is None:
                 raise outcome.error()
             log.warning("%s All ranks start again from the last checkpoint.", outcome.message)
-            attempt = Attempt(run, settings, topology, meeting, console, attempt.number + 1, outcome.retreat)
+            attempt = replace(attempt, number=attempt.number + 1, retreat=outcome.retreat)
 
 
 def _run_ranks(attempt: Attempt) -> Outcome | None:
@@ -130,7 +132,7 @@ def run_rank(attempt: Attempt, local_rank: int) -> None:
         peers.barrier()  # Only now is every machine's run folder sure to be ready.
         run = Run(attempt.run)
         with logging_to(run.log_file, console=attempt.console, rank=peers.rank):
-            train_rank(run, attempt.settings, peers, attempt.retreat)
+            train_rank(run, attempt.settings, peers, attempt.card, attempt.retreat)
         peers.barrier()
     except BaseException as error:
         if _is_from_the_network(error):

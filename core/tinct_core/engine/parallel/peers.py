@@ -60,6 +60,16 @@ class Peers:
         shared: Item = json.loads(store.get(key))
         return shared
 
+    def gather(self, value: Item) -> list[Item]:
+        """Every rank's value, which must be plain JSON."""
+        if self.size == 1:
+            return [value]
+        store, key = self._next_key()
+        keys = [f"{key}/{rank}" for rank in range(self.size)]
+        store.set(keys[self.rank], json.dumps(value))
+        store.wait(keys, FOREVER)
+        return [json.loads(store.get(each)) for each in keys]
+
     def share_file(self, path: Path) -> None:
         """Copies the first machine's `path` to each other machine's."""
         if self.topology.machines > 1:

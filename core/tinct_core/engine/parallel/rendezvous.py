@@ -1,7 +1,6 @@
 """The key-value store in which launchers and ranks find each other, and the network that they then use."""
 
 import os
-import shutil
 import socket
 import tempfile
 import time
@@ -16,6 +15,7 @@ import psutil
 import torch.distributed as dist
 
 from tinct_core.errors import Failure, Refusal
+from tinct_core.files import free_bytes
 from tinct_core.topology import Topology
 
 SECONDS_TO_JOIN = 1800
@@ -45,7 +45,7 @@ class Meeting:
             if only or name not in os.environ:
                 os.environ[name] = value
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # Its status service would listen on a fixed port.
-        if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free < LEAST_SHARED_MEMORY:
+        if Path("/dev/shm").is_dir() and free_bytes(Path("/dev/shm")) < LEAST_SHARED_MEMORY:
             os.environ.setdefault("NCCL_SHM_DISABLE", "1")  # Docker gives 64 MB. NCCL then takes a slower way.
 
 

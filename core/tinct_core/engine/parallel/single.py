@@ -1,6 +1,5 @@
 """Training on one device with no wrapper. DDP and FSDP add theirs to this."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -44,22 +43,25 @@ class SingleDevice:
         """The part of a gradient that this rank holds."""
         return tensor
 
-    def _norm(self, gradients: list[Tensor]) -> float:
-        return torch.nn.utils.get_total_norm(gradients).item()
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        return torch.nn.utils.get_total_norm(gradients)
 
     def backward(self, batch: Batch, scale: float, *, last: bool) -> Tensor:
         losses: Tensor = self._module(batch)
         (losses.sum() * scale).backward()
         return losses.detach()
 
-    def step(self, rates: Mapping[str, float], scale: float) -> float:
+    def step(self, rates: Mapping[str, float], scale: float) -> Tensor:
         unreached = [name for name, parameter in self._parameters.items() if parameter.grad is None]
         assert not unreached, f"{unreached[0]} does not reach the loss; its family must list it in unused_layers"
         gradients = [self._own(each.grad) for each in self._parameters.values() if each.grad is not None]
         norm = self._norm(gradients) / scale
-        if math.isfinite(norm):
-            clipping = min(1.0, self._limit / (norm + 1e-6)) if self._limit else 1.0
-            torch._foreach_mul_(gradients, clipping / scale)
+        # Only fp16 goes on after an overflow, so only there must the host wait for the norm.
+        if self.trainee.device.precision != "fp16" or norm.isfinite():
+            if self._limit:
+                torch._foreach_mul_(gradients, (self._limit / (norm + 1e-6)).clamp(max=1) / scale)
+            elif scale != 1:
+                torch._foreach_mul_(gradients, 1 / scale)
             set_rates(self.optimizer, rates)
             self.optimizer.step()
         self.optimizer.zero_grad()

@@ -31,8 +31,8 @@ class Strategy(Protocol):
     def backward(self, batch: Batch, scale: float, *, last: bool) -> Tensor:
         """Adds the gradients of `scale` times the batch's loss, summed over the ranks. Returns each example's loss."""
 
-    def step(self, rates: Mapping[str, float], scale: float) -> float:
-        """Unscales, clips, updates and clears. Returns the gradient's norm; if that is not finite, it only clears."""
+    def step(self, rates: Mapping[str, float], scale: float) -> Tensor | float:
+        """Unscales, clips, updates and clears. Returns the gradient's norm. After an fp16 overflow it only clears."""
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each whole fp32 weight that trains, gathered one at a time."""

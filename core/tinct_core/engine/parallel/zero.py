@@ -21,6 +21,7 @@ from tinct_core.engine.optimizers import build_optimizer, restored_step, set_rat
 from tinct_core.engine.parallel.strategy import Layout
 from tinct_core.engine.trainee import Trainee
 from tinct_core.job import Job
+from tinct_core.planning.setup import Setup
 
 MAX_BUCKET = 50_000_000
 
@@ -41,8 +42,8 @@ def _import_deepspeed(place: torch.device) -> Any:
     return deepspeed
 
 
-def _config(job: Job, trainee: Trainee) -> dict[str, Any]:
-    stage, precision = int(job.hardware.chosen_strategy[-1]), trainee.device.precision
+def _config(job: Job, setup: Setup, trainee: Trainee) -> dict[str, Any]:
+    stage, precision = int(setup.strategy[-1]), trainee.device.precision
     # DeepSpeed's default buffers are larger than a whole model of this kind.
     weights = sum(parameter.numel() for parameter in trainee.parameters())
     bucket = min(MAX_BUCKET, weights // 16)
@@ -61,7 +62,7 @@ def _config(job: Job, trainee: Trainee) -> dict[str, Any]:
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {
             "stage": stage,
-            **({"offload_optimizer": offload} if job.hardware.offload else {}),
+            **({"offload_optimizer": offload} if setup.offload else {}),
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": MAX_BUCKET,
             "sub_group_size": 2 * bucket,
@@ -76,11 +77,11 @@ def _config(job: Job, trainee: Trainee) -> dict[str, Any]:
 class Zero:
     recovers_from_errors = False
 
-    def __init__(self, trainee: Trainee, job: Job, checkpoint: Checkpoint | None) -> None:
+    def __init__(self, trainee: Trainee, job: Job, setup: Setup, checkpoint: Checkpoint | None) -> None:
         self._deepspeed = _import_deepspeed(trainee.device.place)
-        config = _config(job, trainee)
+        config = _config(job, setup, trainee)
         self.trainee, self._parameters = trainee, trainee.trainable()
-        self._stage_3 = job.hardware.shards_weights
+        self._stage_3 = setup.shards_weights
         unrounded = {name: parameter.data for name, parameter in self._parameters.items()}
 
         half = config["fp16"]["enabled"] or config["bf16"]["enabled"]

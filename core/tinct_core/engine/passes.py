@@ -1,0 +1,111 @@
+"""An update's forward and backward passes. Where memory runs out or a fast path fails, they are done another way."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tinct_core.engine.batches import Batch, Batches, micro_batches
+from tinct_core.engine.context import Context
+from tinct_core.engine.course import Course
+from tinct_core.engine.examples import Example
+from tinct_core.engine.hardware import release_memory
+from tinct_core.engine.outcome import Retreat, StartAgain, first_line
+from tinct_core.engine.parallel.strategy import Strategy
+from tinct_core.engine.speed import compiling
+from tinct_core.engine.speed.graphs import Graphs, NotRecordable
+from tinct_core.planning.forecast import describe
+
+log = logging.getLogger(__name__)
+
+Prepared = list[tuple[list[Example], Batch]]
+
+
+class Passes:
+    def __init__(self, context: Context, course: Course, strategy: Strategy, batches: Batches) -> None:
+        self._context, self._course, self._strategy, self._batches = context, course, strategy, batches
+        self._compiled: compiling.CompiledBlocks | None = None
+        self._adopt()
+
+    def _adopt(self) -> None:
+        context, setup, trainee = self._context, self._course.setup, self._strategy.trainee
+        blocks = len(self._course.planner.workload.recomputable)
+        trainee.recompute(None if setup.recomputed_blocks == blocks else setup.recomputed_blocks)
+        if setup.compile and not self._compiled:
+            denoiser = trainee.family.part(context.model.base.entry.denoiser)
+            self._compiled = compiling.CompiledBlocks(denoiser, context.cache)
+        if self._compiled:
+            self._compiled.is_on = setup.compile
+        self._graphs = Graphs(trainee) if setup.cuda_graphs else None
+        self._ahead: dict[int, Prepared] = {}
+        self._is_tried = not self._course.planner.card.is_gpu  # A CPU cannot report that its memory ran out.
+        context.reporter.report(
+            **setup.model_dump(exclude={"strategy", "offload", "precision"}),
+            gradient_checkpointing=bool(setup.recomputed_blocks),
+            predicted_memory=self._course.option.footprint.device,
+        )
+
+    def prepare(self, step: int) -> None:
+        """Called while the device is still at work on the step before."""
+        self._ahead = {step: self._prepared(self._batches.examples.at(step))}
+
+    def _prepared(self, examples: Sequence[Example]) -> Prepared:
+        peers, device = self._context.peers, self._context.device
+        groups = micro_batches(examples, self._course.setup.micro_batch, peers.rank, peers.size)
+        return [(group, self._batches.collate(group).map(device.staged)) for group in groups]
+
+    @torch.no_grad()
+    def forward(self, examples: Sequence[Example]) -> Tensor:
+        """The losses of this rank's share."""
+        peers = self._context.peers
+        groups = micro_batches(examples, self._course.setup.micro_batch, peers.rank, peers.size)
+        return torch.cat([self._strategy.trainee(self._batches.collate(group)) for group in groups])
+
+    def backward(self, step: int, scale: float) -> tuple[list[Example], Tensor]:
+        """Leaves the step's gradients in the model. Returns this rank's examples and their losses, still unread."""
+        while True:
+            try:
+                return self._backward(step, scale)
+            except torch.OutOfMemoryError:
+                if (retreat := self._course.with_less_memory()) is None:
+                    raise
+                cause = "The GPU's memory ran out"
+            except NotRecordable as error:
+                retreat, cause = (
+                    self._course.without("cuda_graphs"),
+                    f"No CUDA graph could be made ({first_line(error)})",
+                )
+            except compiling.ERRORS as error:
+                if not self._course.setup.compile:
+                    raise
+                log.info("The compiler's error:", exc_info=error, extra={"console": False})
+                retreat, cause = self._course.without("compile"), f"Compiling failed ({first_line(error)})"
+            self._fall_back(retreat, f"{cause} at step {step}")  # Outside the handler, which holds on to the memory.
+
+    def _backward(self, step: int, scale: float) -> tuple[list[Example], Tensor]:
+        examples = self._batches.examples
+        prepared = self._ahead.pop(step, None) or self._prepared(examples.at(step))
+        backward = (self._graphs or self._strategy).backward
+        if not self._is_tried:
+            # At weight zero it adds nothing to the gradients, so it needs no undoing under any strategy.
+            largest = replace(examples.largest(self._context.run.steps), weight=0.0)
+            backward(self._batches.collate([largest] * self._course.setup.micro_batch), scale, last=False)
+        losses = [backward(batch, scale, last=batch is prepared[-1][1]) for _, batch in prepared]
+        self._is_tried = True
+        return [example for group, _ in prepared for example in group], torch.cat(losses)
+
+    def _fall_back(self, retreat: Retreat, cause: str) -> None:
+        course, strategy = self._course, self._strategy
+        setup = course.option_after(retreat).setup
+        message = f"{cause}; going on {describe(setup, course.planner.workload)}."
+        if strategy.recovers_from_errors:
+            strategy.optimizer.zero_grad()
+            self._graphs = None
+            release_memory()
+        if not (strategy.recovers_from_errors and setup.loads_like(course.setup)):
+            raise StartAgain(message, retreat, can_save=strategy.recovers_from_errors)
+        log.warning("%s", message)
+        course.take(retreat)
+        self._adopt()

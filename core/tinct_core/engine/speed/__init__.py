@@ -1,0 +1,1 @@
+"""Faster ways to the same gradients. Each has a test against the plain way."""

@@ -1,0 +1,26 @@
+"""The choices that hold for a whole process while it trains."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from tinct_core.engine.hardware import Device
+from tinct_core.engine.heap import keeping_freed_memory
+from tinct_core.engine.speed.attention import attention_in_rows
+from tinct_core.planning.cards import cpu_flags
+
+
+@contextmanager
+def fast_kernels(device: Device) -> Iterator[None]:
+    """None is chosen by timing it, or a resumed run could round otherwise than an unbroken one."""
+    with ExitStack() as stack:
+        if device.place.type == "cpu":
+            stack.enter_context(keeping_freed_memory())
+            if device.precision == "bf16" and cpu_flags() & {"avx512_bf16", "amx_bf16"} == {"avx512_bf16"}:
+                stack.enter_context(attention_in_rows())
+        elif device.precision != "fp32":  # For the few products that stay fp32. A job in fp32 gets all its digits.
+            products = torch.backends.cuda.matmul
+            stack.callback(setattr, products, "allow_tf32", products.allow_tf32)
+            products.allow_tf32 = True
+        yield

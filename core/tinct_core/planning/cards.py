@@ -1,0 +1,81 @@
+"""A device as the planner sees it."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel
+
+from tinct_core.gpus import core_cycles, read_gpu, visible_gpus
+
+# Half-precision operations that one CUDA core's share of the tensor cores does in a cycle, by compute capability.
+PER_CYCLE = {(7, 0): 16, (7, 5): 8, (8, 0): 32, (9, 0): 32, (10, 0): 64, (10, 3): 64}
+PER_CYCLE_OTHERWISE = 4
+UNKNOWN_GPU_RATE = 100e12
+CORE_RATE = 90e9
+"""In fp32."""
+BF16_GAIN_ON_A_CPU = 4
+
+
+class Card(BaseModel, frozen=True):
+    name: str
+    is_gpu: bool
+    has_bf16: bool
+    memory: int
+    """A CPU's is its machine's, which that machine's ranks share."""
+    host_memory: int
+    rate: float
+    """Operations a second in a large matrix product, in its fastest precision."""
+
+
+def weakest(cards: Sequence[Card]) -> Card:
+    """What all of them can do. The ranks of a job run one plan."""
+    least = {field: min(getattr(card, field) for card in cards) for field in Card.model_fields}
+    return Card.model_validate(least | {"name": min(cards, key=lambda card: card.memory).name})
+
+
+def local_card(devices: int) -> Card:
+    gpus = visible_gpus()[:devices]
+    return weakest([gpu_card(gpu.uuid, gpu.name, gpu.capability) for gpu in gpus]) if gpus else cpu_card()
+
+
+def gpu_card(
+    uuid: str, name: str, capability: tuple[int, int], memory: int | None = None, *, as_free_now: bool = False
+) -> Card:
+    reading, host = read_gpu(uuid), host_memory()
+    memory = memory or reading.memory or host  # The driver gives none for a card that shares the host's.
+    rate = (core_cycles(uuid) or 0) * PER_CYCLE.get(capability, PER_CYCLE_OTHERWISE)
+    return Card(
+        name=name,
+        is_gpu=True,
+        has_bf16=capability >= (8, 0),
+        memory=memory - (reading.memory_used or 0) * as_free_now,
+        host_memory=host,
+        rate=rate or UNKNOWN_GPU_RATE,
+    )
+
+
+def cpu_card(*, as_free_now: bool = False) -> Card:
+    has_bf16, memory = bool(cpu_flags() & {"avx512_bf16", "amx_bf16"}), host_memory()
+    if as_free_now:
+        memory = min(memory, psutil.virtual_memory().available + psutil.Process().memory_info().rss)
+    rate = len(os.sched_getaffinity(0)) * CORE_RATE * (BF16_GAIN_ON_A_CPU if has_bf16 else 1)
+    return Card(name="CPU", is_gpu=False, has_bf16=has_bf16, memory=memory, host_memory=memory, rate=rate)
+
+
+@cache
+def cpu_flags() -> set[str]:
+    found = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return set(found[1].split()) if found else set()
+
+
+def host_memory() -> int:
+    """In a container, no more than its limit."""
+    total = int(psutil.virtual_memory().total)
+    with suppress(OSError, ValueError):  # Without a limit, the file says "max".
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total

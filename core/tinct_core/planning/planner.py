@@ -1,0 +1,139 @@
+"""Every way in which a job may run on a card, from the fastest, and which of them fit."""
+
+import math
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple, TypeVar
+
+from tinct_core.defaults import OPTIMIZERS
+from tinct_core.planning.cards import Card
+from tinct_core.planning.memory import PROGRAM, Memory
+from tinct_core.planning.pace import Pace
+from tinct_core.planning.setup import Footprint, Setup
+from tinct_core.planning.workload import Workload
+from tinct_core.values import Precision
+
+Value = TypeVar("Value")
+
+HEADROOM = 0.9
+"""The share of a device's memory, and of its host's, that a plan may fill."""
+STEP_DOWN = 0.8
+"""The most that the next plan takes, as a share of the one that ran out of memory."""
+LEVELS = 8
+"""Blocks are recomputed, and kept on the host, in so many parts."""
+CPU_PIXELS = 512 * 512
+"""A CPU gains nothing from more in one pass, and could not recover if its memory ran out."""
+FEWEST_WEIGHTS_FOR_BF16 = 100_000_000
+"""On a CPU. A smaller model would lose as much in casting as it gained."""
+MOST_GRAPHS = 32
+
+
+class Option(NamedTuple):
+    setup: Setup
+    footprint: Footprint
+    seconds_a_step: float
+
+
+def _either(asked: Value | str, *possible: Value) -> list[Value]:
+    return list(possible) if asked == "auto" else [asked]  # type: ignore[list-item]
+
+
+class Planner:
+    def __init__(self, workload: Workload, card: Card) -> None:
+        self.workload, self.card, self._asked = workload, card, workload.job.hardware
+        self.memory = Memory(workload, card, self.precision)
+        self.pace = Pace(workload, card, self.memory)
+
+    @property
+    def precision(self) -> Precision:
+        if self._asked.precision != "auto":
+            return self._asked.precision
+        if self.card.is_gpu:
+            return "bf16" if self.card.has_bf16 else "fp16"
+        return "bf16" if self.card.has_bf16 and self.workload.weights >= FEWEST_WEIGHTS_FOR_BF16 else "fp32"
+
+    @cached_property
+    def options(self) -> list[Option]:
+        return self._ranked(())
+
+    def _ranked(self, without: Collection[str]) -> list[Option]:
+        off = dict.fromkeys(without, False)
+        setups = sorted((each.model_copy(update=off) for each in self._setups()), key=self.pace.seconds_in_all)
+        return [Option(each, self.memory.footprint(each), self.pace.seconds_a_step(each)) for each in setups]
+
+    def fits(self, option: Option) -> bool:
+        needed, card = option.footprint, self.card
+        return needed.device <= HEADROOM * card.memory and needed.host <= HEADROOM * card.host_memory
+
+    def choose(self, limit: float = math.inf, *, without: Collection[str] = ()) -> Option:
+        """The fastest that fits and takes at most `limit`, or else the closest. `without` names what failed."""
+        options = self._ranked(without) if without else self.options
+        allowed = [each for each in options if each.footprint.device <= limit] or options
+        return next(filter(self.fits, allowed), None) or min(allowed, key=self._fullness)
+
+    def _fullness(self, option: Option) -> float:
+        return max(option.footprint.device / self.card.memory, option.footprint.host / self.card.host_memory)
+
+    def limit_after(self, failed: Option) -> int | None:
+        """For `choose`, once a plan has run out of memory. None if there is no smaller one."""
+        least, taken = min(each.footprint.device for each in self.options), failed.footprint.device
+        return max(least, int(PROGRAM + STEP_DOWN * (taken - PROGRAM))) if least < taken else None
+
+    def _setups(self) -> Iterator[Setup]:
+        for (strategy, offload), micro_batch, (recomputed, on_host) in product(
+            self._layouts(), self._micro_batches(), self._savings()
+        ):
+            plain = Setup(
+                precision=self.precision,
+                strategy=strategy,
+                offload=offload,
+                micro_batch=micro_batch,
+                recomputed_blocks=recomputed,
+                base_on_host=on_host,
+            )
+            for compiled, graphs in product(self._compiling(plain), self._recording(plain)):
+                yield plain.model_copy(update={"compile": compiled, "cuda_graphs": graphs})
+
+    def _layouts(self) -> list[tuple[str, bool]]:
+        """On a CPU the host is the device, so nothing is offloaded unasked."""
+        can_shard = OPTIMIZERS[self.workload.job.train.optimizer].elementwise
+        every = [each for each in self._asked.layouts if can_shard or each[0] in ("single", "ddp")]
+        if self._asked.strategy == "auto" and self._asked.world_size == 1:  # There is nothing to shard among.
+            every = [each for each in every if each != ("zero2", False)]
+        return [each for each in every if self.card.is_gpu or not each[1]] or every
+
+    def _micro_batches(self) -> list[int]:
+        pictures, asked = self.workload.pictures, self._asked.micro_batch
+        if asked != "auto":
+            return [min(asked, pictures)]
+        most = pictures if self.card.is_gpu else max(1, CPU_PIXELS // self.workload.pixels)
+        passes = [math.ceil(pictures / most) * each for each in (1, 2, 3, 4, 6, 8, 16, 32, 64, pictures)]
+        return sorted({math.ceil(pictures / each) for each in passes}, reverse=True)
+
+    def _savings(self) -> list[tuple[int, float]]:
+        """Recomputing saves more for its time than offloading, and so comes first."""
+        asked, blocks = self._asked, len(self.workload.recomputable)
+        parts = [level / LEVELS for level in range(LEVELS + 1)]
+        recomputed = sorted({math.ceil(blocks * each) for each in _either(asked.gradient_checkpointing, *parts)})
+        if asked.offload_base is True:
+            return [(each, 1) for each in recomputed]
+        may_offload = asked.offload_base == "auto" and self.card.is_gpu and not self.workload.trains_whole
+        return [(each, 0) for each in recomputed] + [(recomputed[-1], each) for each in parts[1:] if may_offload]
+
+    def _compiling(self, setup: Setup) -> list[bool]:
+        """Hooks that fetch weights, and peft's other adapters, break a block into pieces too small to gain."""
+        job = self.workload.job
+        is_whole = not (setup.shards_weights or setup.base_on_host) and job.model.quantize == "none"
+        gains = self.card.is_gpu and is_whole and job.method.kind in ("lora", "full")
+        return _either(self._asked.compile, *[False, True][: 1 + gains])
+
+    def _recording(self, setup: Setup) -> list[bool]:
+        """A graph holds the device's work alone: no tokenizer, no collective, no copy, and one loss scale."""
+        job = self.workload.job
+        is_plain = setup.strategy == "single" and not (setup.recomputed_blocks or setup.base_on_host)
+        is_possible = (
+            is_plain and setup.precision != "fp16" and not (job.method.text_encoder or self.workload.trains_whole)
+        )
+        is_allowed = self.card.is_gpu and self._asked.compile is not False and self.workload.buckets <= MOST_GRAPHS
+        return [False, True][: 1 + (is_possible and is_allowed)]

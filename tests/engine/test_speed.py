@@ -1,0 +1,197 @@
+"""Each fast path against the plain one."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.cards import gpu
+from tests.engine.families import FLOW_FAMILIES
+from tests.engine.ranks import before
+from tests.engine.recording import TapeRecorder
+from tests.engine.weights import column, identical, relative_error, trainee_of, weights
+from tests.support import cases, usually
+from tinct_core.engine import stages
+from tinct_core.engine.families.base import Family
+from tinct_core.engine.speed import attention, compiling, graphs
+from tinct_core.engine.storage import StoredLinear, store_blocks
+from tinct_core.engine.trainee import Trainee
+from tinct_core.planning import pace
+from tinct_core.planning.planner import Planner
+from tinct_core.runs import Report
+
+pytestmark = pytest.mark.export(False)
+
+# Unclipped SGD, so that the weights' change is the gradients.
+SGD = {"train": {"optimizer": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "weight_decay": 0}}
+FAMILIES = ["sd15", "sdxl", *FLOW_FAMILIES]
+
+
+def distance(first, second):
+    return float((first.float() - second).norm() / second.norm())
+
+
+@pytest.mark.parametrize(("queries", "keys", "spread"), [(600, 600, 1), (77, 520, 3), (530, 512, 8)])
+def test_attention_in_rows_is_as_exact_as_torchs_own(queries, keys, spread, monkeypatch):
+    monkeypatch.setattr(attention, "SCORES_AT_ONCE", 2**17)  # Several groups of rows, and a short last one.
+    torch.manual_seed(0)
+    given = [torch.randn(2, length, 3, 40).transpose(1, 2) for length in (queries, keys, keys)]
+    given = [(each * scale).bfloat16().requires_grad_() for each, scale in zip(given, (spread, 1, 1), strict=True)]
+    incoming = torch.randn(2, 3, queries, 40).bfloat16()
+
+    def results(*inputs):
+        output = functional.scaled_dot_product_attention(*inputs, attn_mask=None, dropout_p=0.0)
+        return output, *torch.autograd.grad(output, given, incoming)
+
+    exact, stock = results(*(each.float() for each in given)), results(*given)
+    with attention.attention_in_rows():
+        ours = results(*given)
+    assert "tinct" in ours[0].grad_fn.name()
+    for mine, theirs, right in zip(ours, stock, exact, strict=True):
+        assert distance(mine.detach(), right.detach().float()) < max(
+            0.01, 2 * distance(theirs.detach(), right.detach())
+        )
+
+
+@pytest.mark.parametrize("options", [{"attn_mask": torch.rand(512, 512) < 0.5}, {"is_causal": True}, {"scale": 1.0}])
+def test_any_other_attention_is_left_to_torch(options):
+    given = torch.randn(3, 1, 1, 512, 8).bfloat16()
+    assert torch.equal(attention.attend(*given, **options), attention.STOCK(*given, **options))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "precision", "bound"),
+    cases(
+        [
+            (each, *way)
+            for each in FAMILIES
+            for way in (("lora", "fp32", 1e-4), ("lora", "bf16", 0.05), ("full", "bf16", 0.05))
+        ],
+        lambda family, kind, precision, _: (family, kind) == ("sdxl", "lora") or (family, kind) == ("sd15", "full"),
+    ),
+)
+def test_the_fast_layers_learn_what_the_stock_ones_do(train, family, kind, precision, bound, monkeypatch):
+    method = {"kind": kind, **({"alpha": 4} if kind == "lora" else {})}
+    job = {**SGD, "method": method, "hardware": {"precision": precision}}
+    fast = train(family, **job)
+    monkeypatch.setattr(Trainee, "speed_up", lambda *_: None)
+    assert 0 < relative_error(fast, train(family, **job)) < bound
+
+
+def test_only_the_first_blocks_are_recomputed(train):
+    trainee, calls = trainee_of(train(train={"steps": 1})), []
+    trainee.recompute(2)
+    for name, layer in trainee.unet.named_modules():
+        if name.endswith("attn1"):
+            layer.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
+    trainee.unet(
+        torch.ones(1, 4, 8, 8), 1, torch.ones(1, 3, trainee.unet.config.cross_attention_dim)
+    ).sample.sum().backward()
+    assert [calls.count(name) for name in dict.fromkeys(calls)] == [2, 1, 1, 1]
+
+
+def test_the_share_on_the_host_is_spread_over_the_blocks():
+    model = torch.nn.ModuleDict(
+        {"blocks": torch.nn.ModuleList(torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in range(8))}
+    )
+    store_blocks(model, torch.device("meta"), torch.float32, on_host=0.25)
+    stored = [each.packed[0].device.type for each in model.modules() if isinstance(each, StoredLinear)]
+    assert stored == ["cpu", "meta", "meta", "meta"] * 2
+
+
+COMPILED = {"hardware": {"compile": True}}
+
+
+@pytest.mark.parametrize(
+    ("family", "backend", "hardware"),
+    cases(
+        [
+            ("flux1", "aot_eager", {"gradient_checkpointing": True}),
+            *((each, "inductor", {}) for each in FAMILIES if each != "sd15"),
+            ("sd15", "inductor", {"gradient_checkpointing": True, "offload_base": True}),
+            *(("flux1", "inductor", {"devices": 2, "strategy": each}) for each in ("ddp", "zero2", "zero3", "fsdp")),
+        ],
+        lambda family, backend, hardware: backend == "aot_eager",
+    ),
+)
+@pytest.mark.timeout(900)
+def test_compiled_blocks_learn_what_plain_ones_do(train, family, backend, hardware, monkeypatch):
+    monkeypatch.setattr(compiling, "BACKEND", backend)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    graphs_before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    compiled = train(family, **SGD, hardware={"compile": True, **hardware})
+    assert compiled.read(Report).compile
+    assert "devices" in hardware or torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs_before
+    assert relative_error(compiled, train(family, **SGD)) < 1e-4
+
+
+def test_a_run_goes_on_uncompiled_if_the_compiler_fails_and_says_so(train, monkeypatch):
+    def broken(graph, inputs):
+        raise OSError("no C++ compiler")
+
+    monkeypatch.setattr(compiling, "BACKEND", broken)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    run = train(**COMPILED)
+    assert run.read(Report).compile is False
+    assert "Compiling failed" in run.log_file.read_text()
+    assert identical(weights(run), weights(train()))
+
+
+@pytest.fixture
+def with_graphs(monkeypatch):
+    """Jobs are planned as for a GPU whose host is the limit, and a tape stands in for CUDA's graphs."""
+    monkeypatch.setattr(stages, "own_card", lambda devices: gpu(80))
+    monkeypatch.setattr(graphs, "Recorder", TapeRecorder)
+    monkeypatch.setattr(pace, "SECONDS_TO_RECORD", 0)
+
+
+@pytest.mark.parametrize("family", usually(["sd15", "sdxl", "sd3", "flux1", "flux2-klein"], "sdxl"))
+def test_replayed_graphs_learn_what_plain_passes_do(train, family, with_graphs, monkeypatch):
+    job = {"train": SGD["train"] | {"steps": 6, "batch_size": 3}}
+    plain = train(family, **job, hardware={"precision": "fp32", "compile": False})
+    passes = []
+    monkeypatch.setattr(Trainee, "forward", Trainee.forward)
+    before(Trainee, "forward", lambda _, batch: passes.append(batch.latents.shape))
+    replayed = train(family, **job, hardware={"precision": "fp32"})
+    assert (plain.read(Report).cuda_graphs, replayed.read(Report).cuda_graphs) == (False, True)
+    assert len(passes) == 3 * len(set(passes))  # Each shape is run plainly, rehearsed and recorded, and no more.
+    assert column(replayed, "loss") == pytest.approx(column(plain, "loss"), rel=1e-5)
+    assert relative_error(replayed, plain) < 1e-5
+
+
+@pytest.mark.parametrize("fault", ["waits", "differs"])
+def test_a_pass_that_cannot_be_recorded_is_run_plainly(train, with_graphs, fault, monkeypatch):
+    if fault == "differs":
+        monkeypatch.setattr(TapeRecorder, "record", lambda self, work: lambda: None)
+    family = "qwen-image" if fault == "waits" else "sd15"  # It looks at its mask.
+    run = train(family, hardware={"precision": "fp32"})
+    assert run.read(Report).cuda_graphs is False
+    assert "No CUDA graph could be made" in run.log_file.read_text()
+    assert identical(weights(run), weights(train(family, hardware={"precision": "fp32", "compile": False})))
+
+
+def test_a_second_job_on_the_same_data_and_base_encodes_nothing(train, monkeypatch):
+    first = train("sdxl")
+    family = type(trainee_of(first).family)
+    monkeypatch.setattr(Family, "encode_images", None)
+    monkeypatch.setattr(family, "encode_text", None)
+    assert column(train("sdxl", seed=1, method={"kind": "full"}), "step") == [1, 2, 3]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["sdxl", "flux1"])
+@pytest.mark.parametrize(
+    "forced",
+    [{"cuda_graphs": True}, {"compile": True}, {"compile": True, "cuda_graphs": True}, {"base_on_host": 0.5}],
+    ids=str,
+)
+def test_on_a_gpu_each_fast_path_holds_and_learns_the_same(train, family, forced, monkeypatch):
+    plain, choose = train(family, **SGD, hardware={"compile": False}), Planner.choose
+
+    def forcing(planner, *limit, without=()):
+        option = choose(planner, *limit)
+        return option._replace(setup=option.setup.model_copy(update=forced | dict.fromkeys(without, False)))
+
+    monkeypatch.setattr(Planner, "choose", forcing)
+    fast = train(family, **SGD, hardware={"compile": False})
+    assert fast.read(Report).model_dump(include=set(forced)) == forced
+    assert relative_error(fast, plain) < 0.06

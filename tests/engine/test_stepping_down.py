@@ -1,0 +1,98 @@
+"""Running out of memory, injected into jobs that are planned as for a GPU."""
+
+import pytest
+import torch
+
+from tests.cards import gpu
+from tests.engine.ranks import before
+from tests.engine.weights import column, identical, relative_error, weights
+from tests.support import write_photos
+from tinct_core.engine import stages
+from tinct_core.engine.parallel.single import SingleDevice
+from tinct_core.engine.storage import StoredLinear
+from tinct_core.engine.trainee import Trainee
+from tinct_core.engine.update import Updater
+from tinct_core.errors import Failure
+from tinct_core.runs import Report
+
+pytestmark = pytest.mark.export(False)
+
+JOB = {
+    "train": {"optimizer": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "batch_size": 4},
+    "hardware": {"precision": "fp32", "compile": False},
+}
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """`card(is_too_much)` runs out of memory in each pass of which that holds. Returns the steps that were begun."""
+    monkeypatch.setattr(stages, "own_card", lambda devices: gpu(80))
+    for owner, name in ((Trainee, "forward"), (Updater, "update"), (SingleDevice, "step")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+
+    def install(is_too_much):
+        begun = []
+
+        def check(trainee, batch):
+            if is_too_much(trainee, batch, begun[-1]):
+                raise torch.OutOfMemoryError
+
+        before(Updater, "update", lambda _, step: begun.append(step))
+        before(Trainee, "forward", check)
+        return begun
+
+    return install
+
+
+def test_the_step_is_done_again_with_less(train, card):
+    roomy = train(**JOB)
+    begun = card(lambda trainee, batch, step: step >= 2 and not trainee.unet.is_gradient_checkpointing)
+    tight = train(**JOB)
+    assert (begun, tight.read(Report).gradient_checkpointing) == ([1, 2, 3], True)
+    assert tight.read(Report).predicted_memory < roomy.read(Report).predicted_memory
+    assert relative_error(tight, roomy) < 1e-4
+
+
+def test_a_plan_that_needs_another_load_goes_on_from_the_same_step(train, card):
+    roomy = train("flux1", **JOB)
+    begun = card(lambda trainee, _, step: step == 3 and StoredLinear not in map(type, trainee.modules()))
+    tight = train("flux1", **JOB | {"hardware": JOB["hardware"] | {"offload": False}})
+    assert (begun, column(tight, "step")) == ([1, 2, 3, 3], [1, 2, 3])
+    assert tight.read(Report).base_on_host > 0
+    assert relative_error(tight, roomy) < 1e-4
+
+
+def test_an_optimizer_that_does_not_fit_moves_to_the_host(train, card):
+    job = JOB | {
+        "method": {"kind": "full"},
+        "hardware": JOB["hardware"] | {"micro_batch": 1, "gradient_checkpointing": True},
+    }
+    job["train"] = {"batch_size": 2, "steps": 2}
+    roomy = train(**job)
+
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    before(SingleDevice, "step", run_out)
+    tight = train(**job)
+    assert (tight.read(Report).strategy, tight.read(Report).offload) == ("zero2", True)
+    assert relative_error(tight, roomy) < 1e-3
+
+
+def test_the_largest_bucket_is_tried_before_the_first_update_and_changes_nothing(train, card, tmp_path, monkeypatch):
+    large = write_photos(tmp_path / "large", [(128, 128)], seed=9)
+    job = JOB | {"train": {"steps": 6, "batch_size": 1}}
+    job["data"] = [{"path": str(tmp_path / "photos")}, {"path": str(large), "resolution": 128}]
+    seen = []
+    card(lambda _, batch, step: seen.append((step, batch.latents.shape[-2:].numel(), float(batch.weights.sum()))))
+    tried = train(**job)
+    assert (seen[0], len(seen)) == ((1, 16 * 16, 0), 7)
+    monkeypatch.setattr(stages, "own_card", lambda devices: gpu(80).model_copy(update={"is_gpu": False}))
+    assert identical(weights(tried), weights(train(**job)))
+    assert len(seen) == 13
+
+
+def test_where_no_plan_fits_the_job_fails_in_words(train, card):
+    card(lambda *_: True)
+    with pytest.raises(Failure, match="ran out of memory with the smallest plan"):
+        train(**JOB | {"hardware": JOB["hardware"] | {"offload": False, "offload_base": False}})

@@ -92,8 +92,9 @@ def sdxl() -> Any:
 def flux1() -> Any:
     t5 = T5Config(d_model=4096, d_ff=10240, num_layers=24, num_heads=64, feed_forward_proj="gated-gelu")
     pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *string.ascii_letters)]
+    no_quant_convs = {"use_quant_conv": False, "use_post_quant_conv": False}
     return FluxPipeline(
-        vae=_vae(sample_size=1024, latent_channels=16, shift_factor=0.1159, scaling_factor=0.3611),
+        vae=_vae(sample_size=1024, latent_channels=16, shift_factor=0.1159, scaling_factor=0.3611, **no_quant_convs),
         text_encoder=CLIPTextModel(_clip(768, 12)),
         text_encoder_2=T5EncoderModel(t5),
         tokenizer=letter_tokenizer(),

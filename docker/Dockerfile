@@ -1,6 +1,8 @@
 # One image for the web app and the worker. torch's wheel brings CUDA; the host gives only the driver.
 FROM python:3.12-slim
 
+# torch.compile builds its kernels' launchers, and on a CPU the kernels too, as a job starts.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir uv==0.14.0
 
 WORKDIR /src

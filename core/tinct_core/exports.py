@@ -54,15 +54,9 @@ class KeptCheckpoint(BaseModel):
     verified: bool
 
 
-def export_folders(run: Run) -> dict[int, Path]:
-    """By step. A user's own copy, such as `step-000400.old`, is not among them."""
-    numbers = ((path.name.removeprefix("step-"), path) for path in run.exports.glob("step-*"))
-    return {int(number): path for number, path in numbers if number.isdecimal()}
-
-
 def kept_checkpoints(run: Run) -> list[KeptCheckpoint]:
     """Those that are kept, and those of which an export is."""
-    exported, recommended, found = export_folders(run), run.read_or_new(Report).recommended, []
+    exported, recommended, found = run.export_folders(), run.read_or_new(Report).recommended, []
     for step in sorted({*run.checkpoint_folders(), *exported}):
         files, verified = [], False
         if folder := exported.get(step):

@@ -48,6 +48,11 @@ def job_toml(job: Job) -> str:
     return tomli_w.dumps(job_fields(job))
 
 
+def stored_job(path: Path) -> Job:
+    """Reads a file that `job_toml` wrote."""
+    return parse_job(tomllib.loads(path.read_text(encoding="utf-8")))
+
+
 def load_job(path: Path) -> Job:
     """Reads a user's job file. Every local path in the result is absolute."""
     job = parse_job(_read_toml(path))

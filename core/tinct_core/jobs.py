@@ -6,7 +6,6 @@ import os
 import re
 import secrets
 import shutil
-import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
@@ -16,7 +15,7 @@ from pathlib import Path
 from tinct_core.errors import Conflict, NotFound, Refusal
 from tinct_core.files import is_disk_full, locked, sync, write_text
 from tinct_core.job import Job
-from tinct_core.jobfile import job_toml, parse_job
+from tinct_core.jobfile import job_toml, stored_job
 from tinct_core.migrations import upgraded_state
 from tinct_core.plan import Plan
 from tinct_core.planning.forecast import footprints
@@ -50,9 +49,7 @@ class SubmittedRun(Run):
 
     def request(self) -> Job:
         """The job as it was sent, with its defaults still open."""
-        if not self.request_file.exists():
-            return self.written_job()
-        return parse_job(tomllib.loads(self.request_file.read_text(encoding="utf-8")))
+        return stored_job(self.request_file if self.request_file.exists() else self.job_file)
 
     def save_request(self, request: Job) -> None:
         write_text(self.request_file, job_toml(request))

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tomllib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
@@ -18,7 +17,7 @@ from tinct_core.errors import Refusal
 from tinct_core.fence import leave_if_superseded
 from tinct_core.files import atomic_folder, free_bytes, locked, sha256, size_in_words, size_of, write_text
 from tinct_core.job import Job
-from tinct_core.jobfile import job_toml, parse_job
+from tinct_core.jobfile import job_toml, stored_job
 from tinct_core.likeness import Likeness
 from tinct_core.manifest import Manifest
 from tinct_core.plan import Plan
@@ -116,6 +115,12 @@ class Artifact(BaseModel):
     size: int
 
 
+def _by_step(folder: Path) -> dict[int, Path]:
+    """Oldest first. A user's own copy, such as `step-000400.old`, is not among them."""
+    numbers = ((path.name.removeprefix("step-"), path) for path in folder.glob("step-*"))
+    return dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))
+
+
 class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -161,7 +166,7 @@ class Run:
         write_text(self.manifest_file, plan.manifest.model_dump_json())
 
     def written_job(self) -> Job:
-        return parse_job(tomllib.loads(self.job_file.read_text(encoding="utf-8")))
+        return stored_job(self.job_file)
 
     @cached_property
     def job(self) -> Job:
@@ -181,9 +186,10 @@ class Run:
         return self.manifest.steps(self.job)
 
     def checkpoint_folders(self) -> dict[int, Path]:
-        """By step, oldest first."""
-        numbers = ((path.name.removeprefix("step-"), path) for path in self.checkpoints.glob("step-*"))
-        return dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))
+        return _by_step(self.checkpoints)
+
+    def export_folders(self) -> dict[int, Path]:
+        return _by_step(self.exports)
 
     def newest_checkpoint(self) -> int:
         """Its step, or 0."""

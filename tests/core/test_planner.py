@@ -3,12 +3,14 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 
 from tests.cards import gpu, workload
 from tests.support import small_job
 from tinct_core.access import Access
+from tinct_core.errors import Refusal
 from tinct_core.jobfile import parse_job
 from tinct_core.plan import make_plan
 from tinct_core.planning.cards import Card, weakest
@@ -172,3 +174,10 @@ def test_the_queue_plans_for_its_workers_and_holds_back_what_none_can_fit(flux, 
     join("large", H100)
     assert queue.plan(flux).check().forecast.device == H100.name
     assert queue.line().placement.starts[run.id][0].machine == "large"
+
+
+@pytest.mark.parametrize("sizes", [{"num_layers": 10**12}, {"num_layers": "many"}, {"attention_head_dim": 1e200}])
+def test_a_config_with_impossible_sizes_is_refused_at_once(flux, settings, sizes):
+    Path(flux.model.base, "transformer/config.json").write_text(json.dumps({"in_channels": 24} | sizes))
+    with pytest.raises(Refusal, match=r"gives sizes that no FLUX\.1 has"):
+        make_plan(flux, Access(settings, submitted=False))

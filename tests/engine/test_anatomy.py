@@ -43,6 +43,14 @@ def test_the_number_of_weights(name):
     assert planned.weights == pytest.approx(model.num_parameters(), rel=0.02)
 
 
+@pytest.mark.parametrize("middle", [None, "UNetMidBlock2D"])
+def test_a_distilled_unet_with_less_in_its_middle(middle):
+    config = UNETS["sd15"] | {"mid_block_type": middle, "layers_per_block": 1}
+    with torch.device("meta"):
+        weights = diffusers.UNet2DConditionModel(**config).num_parameters()
+    assert workload("sd15", config).weights == pytest.approx(weights, rel=0.02)
+
+
 def _predict(name, model, family, dtype):
     def text(*shape):
         return torch.empty(1, *shape, dtype=dtype)

@@ -97,7 +97,7 @@ class Trainee(nn.Module):
                 layout = self.layout if parameter.ndim == 4 and not is_wide else torch.contiguous_format
                 parameter.data = parameter.data.to(place, dtype, copy=parameter.requires_grad, memory_format=layout)
         for buffer in module.buffers():
-            buffer.data = buffer.data.to(place)
+            buffer.data = buffer.data.to(place, copy=True)  # Or one table would keep the whole file mapped.
 
     def use_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Takes these tensors as they are, with no copy, for all that trains."""

@@ -1,6 +1,7 @@
 """Each family's blocks in the order in which they run. A setting that a config lacks has diffusers' default."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain, repeat
 from typing import Any
 
 from tinct_core.family_entry import Config
@@ -17,7 +18,7 @@ def clip(config: Config) -> Iterator[Block]:
     yield outside(Layer("outside", config.get("vocab_size", 49408), width, 0))
     layers = [*attention(width, CLIP_TOKENS), *feed_forward(width, inner, CLIP_TOKENS)]
     block = Block(layers, CLIP_TOKENS * width, Kept((40, 80), (40, 80)), recomputable=False)
-    yield from [block] * config.get("num_hidden_layers", 12)
+    yield from repeat(block, config.get("num_hidden_layers", 12))
 
 
 def _unet(config: Config, pixels: int, caption: int) -> Iterator[Block]:
@@ -46,7 +47,7 @@ def _unet(config: Config, pixels: int, caption: int) -> Iterator[Block]:
         layers = [*attention(width, size), *attention(width, size)[:2], *text]
         layers += feed_forward(width, 4 * width, size, gated=True)
         block = Block(layers, size * width, Kept((57, 114), (56, 112)), size * (size + CLIP_TOKENS) * width)
-        yield from [block] * (max(depth) if isinstance(depth, list) else depth)
+        yield from repeat(block, max(depth) if isinstance(depth, list) else depth)
 
     def resampler(level: int, size: int) -> Block:
         return outside(
@@ -62,9 +63,9 @@ def _unet(config: Config, pixels: int, caption: int) -> Iterator[Block]:
         if level < last:
             yield resampler(level, tokens(level + 1))
             skips.append(width)
-    yield resnet(last, width, recomputable=False)
-    yield from transformer(last)
-    yield resnet(last, width)
+    if middle := config.get("mid_block_type", "CrossAttn"):  # The small distilled UNets have less here, or nothing.
+        yield resnet(last, width, recomputable=False)
+        yield from chain(transformer(last), [resnet(last, width)]) if "CrossAttn" in middle else ()
     for level, kind in zip(range(last, -1, -1), config.get("up_block_types", [""] + ["CrossAttn"] * last), strict=True):
         for _ in range(at(level, "layers_per_block", 2) + 1):
             yield resnet(level, width + skips.pop())
@@ -107,11 +108,11 @@ def _flux1(config: Config, pixels: int, caption: int) -> Iterator[Block]:
     width, picture, text = _width(config, 24), pixels // 256, 512
     tokens = picture + text
     yield _embedders(width, config.get("joint_attention_dim", 4096), 5, picture)
-    yield from [_joint(width, picture, text, Kept((40.4, 72), (56, 96)))] * config.get("num_layers", 19)
+    yield from repeat(_joint(width, picture, text, Kept((40.4, 72), (56, 96))), config.get("num_layers", 19))
     layers = [*attention(width, tokens)[:3], modulation(width, 3)]
     layers += [Layer("feed-forward", width, 4 * width, tokens), Layer("feed-forward", 5 * width, width, tokens)]
     single = Block(layers, tokens * width, Kept((38.3, 68), (50, 84)), tokens**2 * width)
-    yield from [single] * config.get("num_single_layers", 38)
+    yield from repeat(single, config.get("num_single_layers", 38))
 
 
 def _flux2(config: Config, pixels: int, caption: int) -> Iterator[Block]:
@@ -119,25 +120,26 @@ def _flux2(config: Config, pixels: int, caption: int) -> Iterator[Block]:
     tokens, inner = picture + text, int(ratio * width)
     yield _embedders(width, config.get("joint_attention_dim", 15360), 18, picture)
     joint = _joint(width, picture, text, Kept((48.4, 88), (64, 112)), ratio, gated=True)
-    yield from [joint] * config.get("num_layers", 8)
+    yield from repeat(joint, config.get("num_layers", 8))
     layers = [
         Layer("attention", width, 3 * width + 2 * inner, tokens),
         Layer("attention", width + inner, width, tokens),
     ]
     single = Block(layers, tokens * width, Kept((50.2, 84), (62, 100)), tokens**2 * width)
-    yield from [single] * config.get("num_single_layers", 48)
+    yield from repeat(single, config.get("num_single_layers", 48))
 
 
 def _qwen_image(config: Config, pixels: int, caption: int) -> Iterator[Block]:
     width, picture = _width(config, 24), pixels // 256
     yield _embedders(width, config.get("joint_attention_dim", 3584), 3, picture)
-    yield from [_joint(width, picture, caption, Kept((44.3, 72), (62, 96)))] * config.get("num_layers", 60)
+    yield from repeat(_joint(width, picture, caption, Kept((44.3, 72), (62, 96))), config.get("num_layers", 60))
 
 
 def _z_image(config: Config, pixels: int, caption: int) -> Iterator[Block]:
     width, picture, refiners = config.get("dim", 3840), pixels // 256, config.get("n_refiner_layers", 2)
     yield _embedders(width, config.get("cap_feat_dim", 2560), 0, picture)
-    for tokens in [picture] * refiners + [caption] * refiners + [picture + caption] * config.get("n_layers", 30):
+    together = repeat(picture + caption, config.get("n_layers", 30))
+    for tokens in chain(repeat(picture, refiners), repeat(caption, refiners), together):
         layers = [*attention(width, tokens), *feed_forward(width, width * 8 // 3, tokens, gated=True)]
         layers += [Layer("modulation", min(width, 256), 4 * width, 1)]
         yield Block(layers, tokens * width, Kept((69.7, 91), (113.5, 131)), tokens**2 * width)
@@ -150,13 +152,13 @@ def _krea2(config: Config, pixels: int, caption: int) -> Iterator[Block]:
         return Block(layers, tokens * width, Kept((50.7, 88), (82, 117)), tokens**2 * width, recomputable)
 
     width, text_width = _width(config, 48), config.get("text_hidden_dim", 2560)
-    across_layers = [caption * config.get("num_text_layers", 12)] * config.get("num_layerwise_text_blocks", 2)
-    for tokens in across_layers + [caption] * config.get("num_refiner_text_blocks", 2):
+    across_layers = repeat(caption * config.get("num_text_layers", 12), config.get("num_layerwise_text_blocks", 2))
+    for tokens in chain(across_layers, repeat(caption, config.get("num_refiner_text_blocks", 2))):
         yield block(text_width, text_width, config.get("text_intermediate_size", 6912), tokens, recomputable=False)
     yield _embedders(width, text_width, 8, pixels // 256)
     keys = config.get("num_key_value_heads", 12) * config.get("attention_head_dim", 128)
     each = block(width, keys, config.get("intermediate_size", 16384), pixels // 256 + caption, recomputable=True)
-    yield from [each] * config.get("num_layers", 28)
+    yield from repeat(each, config.get("num_layers", 28))
 
 
 ANATOMIES: dict[str, Anatomy] = {

@@ -11,7 +11,9 @@ from tinct_core.values import Precision
 
 GIB = 2**30
 PROGRAM = int(0.6 * GIB)
-"""What CUDA itself takes on a GPU, and Python with the libraries on a CPU."""
+"""What CUDA itself takes on a GPU."""
+PROGRAM_ON_A_CPU = GIB
+"""Python and the libraries."""
 HOST_PROGRAM = 2 * GIB
 """For each rank that drives a GPU."""
 SLACK = 1.05
@@ -31,6 +33,7 @@ class _PerWeight(NamedTuple):
 class Memory:
     def __init__(self, workload: Workload, card: Card, precision: Precision) -> None:
         self._workload, self._card = workload, card
+        self.program = PROGRAM if card.is_gpu else PROGRAM_ON_A_CPU
         self._size = size = 4 if precision == "fp32" else 2
         self._activations = workload.total(self._kept)
         self._inputs = workload.total(lambda block: block.numbers * size)
@@ -100,13 +103,15 @@ class Memory:
         # A recomputed block's activations are all there at once, and its gradients pass through beside them.
         working = setup.micro_batch * self._largest * (1.5 if recomputed else 0.5)
         working += self._largest_weights * self._size * (3 if is_stored or setup.shards_weights else 0)
+        if setup.shards_weights and workload.trains_whole:  # A block's whole gradient, and the copy that is reduced.
+            working += self._largest_weights * 8
         gradients = trained * each.gradient
         in_one_pass = setup.micro_batch >= workload.pictures and (workload.pictures == 1 or workload.buckets == 1)
         peak = resident + working + (max(kept, gradients) if in_one_pass else kept + gradients)
         if setup.cuda_graphs:  # They hold a pass's memory for good, and a new shape or a preview needs its own.
             peak += max(kept + working + gradients, 3 * GIB)
 
-        device, host = int(PROGRAM + SLACK * peak), int(trained * each.on_host)
+        device, host = int(self.program + SLACK * peak), int(trained * each.on_host)
         # Unquantised, the ranks of a machine map one copy of the base.
         host += int(on_host) // (hardware.devices if workload.job.model.quantize == "none" else 1)
         if not self._card.is_gpu:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from tinct_core.defaults import OPTIMIZERS
 from tinct_core.planning.cards import Card
-from tinct_core.planning.memory import PROGRAM, Memory
+from tinct_core.planning.memory import Memory
 from tinct_core.planning.pace import Pace
 from tinct_core.planning.setup import Footprint, Setup
 from tinct_core.planning.workload import Workload
@@ -78,7 +78,8 @@ class Planner:
     def limit_after(self, failed: Option) -> int | None:
         """For `choose`, once a plan has run out of memory. None if there is no smaller one."""
         least, taken = min(each.footprint.device for each in self.options), failed.footprint.device
-        return max(least, int(PROGRAM + STEP_DOWN * (taken - PROGRAM))) if least < taken else None
+        program = self.memory.program
+        return max(least, int(program + STEP_DOWN * (taken - program))) if least < taken else None
 
     def _setups(self) -> Iterator[Setup]:
         for (strategy, offload), micro_batch, (recomputed, on_host) in product(

@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice
 
+from tinct_core.errors import Refusal
 from tinct_core.family_entry import Config, FamilyEntry
 from tinct_core.job import Job
 from tinct_core.manifest import Manifest
@@ -15,6 +16,7 @@ from tinct_core.planning.blocks import Block, Layer
 
 LETTERS_IN_A_TOKEN = 3
 LONGEST_CAPTION = 512
+MOST_BLOCKS = 1000
 
 
 @dataclass(frozen=True)
@@ -32,23 +34,35 @@ class Workload:
     @classmethod
     def of(cls, job: Job, manifest: Manifest) -> "Workload":
         base, entry = manifest.base, manifest.base.entry
-        folder = base.sources[base.folder_field].configs(base.folder_field)
+        field, source = base.folder_field, base.sources[base.folder_field]
+        folder = source.configs(field)
         parts = [entry.denoiser, *(entry.trainable_encoders if job.method.text_encoder else ())]
-        configs = {part: json.loads((folder / part / "config.json").read_bytes()) for part in parts}
         pictures = [*manifest.pictures, *manifest.class_pictures]
         buckets = {tuple(each.bucket) for each in pictures}
         buckets |= {(job.side, job.side)} if manifest.class_pictures_to_draw(job) else set()
         caption = min(LONGEST_CAPTION, 8 + max(len(each.caption) for each in pictures) // LETTERS_IN_A_TOKEN)
-        return cls(job, entry, configs, max(map(math.prod, buckets)), caption, len(buckets), manifest.steps(job))
+        try:
+            configs = {part: json.loads((folder / part / "config.json").read_bytes()) for part in parts}
+            workload = cls(
+                job, entry, configs, max(map(math.prod, buckets)), caption, len(buckets), manifest.steps(job)
+            )
+            if workload.recomputable and all(0 <= block.products + block.weights < 1e24 for block in workload.blocks):
+                return workload
+        except (OSError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
+            pass
+        cause = f"a config.json of {source.label} is missing, or gives sizes that no {entry.title} has; get it anew"
+        raise Refusal.of(field, cause)
 
     @cached_property
     def denoiser(self) -> list[Block]:
-        return list(ANATOMIES[self.family.name](self.configs[self.family.denoiser], self.pixels, self.caption_tokens))
+        return _listed(
+            ANATOMIES[self.family.name](self.configs[self.family.denoiser], self.pixels, self.caption_tokens)
+        )
 
     @cached_property
     def blocks(self) -> list[Block]:
         encoders = (config for part, config in self.configs.items() if part != self.family.denoiser)
-        return [*(block for config in encoders for block in clip(config)), *self.denoiser]
+        return [*(block for config in encoders for block in _listed(clip(config))), *self.denoiser]
 
     @cached_property
     def recomputable(self) -> list[Block]:
@@ -98,6 +112,14 @@ class Workload:
 
     def total(self, amount: Callable[[Block], float]) -> "Total":
         return Total(sum(map(amount, self.blocks)), [0, *accumulate(map(amount, self.recomputable))])
+
+
+def _listed(blocks: Iterator[Block]) -> list[Block]:
+    """A config comes from whoever published the base, and may give any number."""
+    listed = list(islice(blocks, MOST_BLOCKS))
+    if next(blocks, None):
+        raise ValueError("too many blocks")
+    return listed
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse, Response, StreamingResponse
 from zipstream import ZipStream
 
 from tinct_core.errors import NotFound
-from tinct_core.exports import KeptCheckpoint, download_name, export_checkpoint, export_folders, kept_checkpoints
+from tinct_core.exports import KeptCheckpoint, download_name, export_checkpoint, kept_checkpoints
 from tinct_core.jobs import SubmittedRun
 from tinct_core.previews import thumbnail
 from tinct_core.runs import Artifact
@@ -73,7 +73,7 @@ def download_output(run: TheRun) -> StreamingResponse:
 @router.get("/{id}/checkpoints/{step}/export.zip", response_class=Response)
 def download_export(step: Count, run: TheRun) -> StreamingResponse:
     """The same for a checkpoint that has been exported."""
-    if not (folder := export_folders(run).get(step)):
+    if not (folder := run.export_folders().get(step)):
         raise NotFound(f"job {run.id} has no export of step {step} yet")
     return _zipped(run, folder, f"{run.state.name}-step-{step}")
 

@@ -10,7 +10,7 @@ from tests.tiny_flow import DISTILLED
 from tinct_core.catalog import FAMILIES
 from tinct_core.data.buckets import Size, crop_at
 from tinct_core.engine.checkpoint import latest_checkpoint
-from tinct_core.engine.families.base import collate_text, crop_sizes
+from tinct_core.engine.families.base import collate_text, crop_sizes, split_text
 from tinct_core.engine.hardware import Device
 from tinct_core.engine.sampling import decode, denoise
 from tinct_core.engine.trainee import assemble
@@ -122,6 +122,8 @@ def test_an_example_alone_equals_itself_in_a_batch(load):
             alone = family.predict(x[i : i + 1], TIMESTEPS[i : i + 1], family.encode_text([caption]), CROPS[i : i + 1])
             assert_close(alone[0], together[i])
     assert captions == CAPTIONS
+    for caption, of_batch in zip(CAPTIONS, split_text(family.encode_text(captions)), strict=True):
+        torch.testing.assert_close(of_batch, split_text(family.encode_text([caption]))[0], atol=1e-4, rtol=0)
 
 
 @each_family

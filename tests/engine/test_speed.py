@@ -1,7 +1,11 @@
 """Each fast path against the plain one."""
 
+import shutil
+
+import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from tests.cards import gpu
@@ -10,11 +14,14 @@ from tests.engine.ranks import before
 from tests.engine.recording import TapeRecorder
 from tests.engine.weights import column, identical, relative_error, trainee_of, weights
 from tests.support import cases, usually
-from tinct_core.engine import stages
-from tinct_core.engine.families.base import Family
+from tinct_core import caches
+from tinct_core.engine import cache, stages
+from tinct_core.engine.families.sdxl import StableDiffusionXL
+from tinct_core.engine.heap import MappedFiles
 from tinct_core.engine.speed import attention, compiling, graphs
 from tinct_core.engine.storage import StoredLinear, store_blocks
 from tinct_core.engine.trainee import Trainee
+from tinct_core.files import sha256
 from tinct_core.planning import pace
 from tinct_core.planning.planner import Planner
 from tinct_core.runs import Report
@@ -98,9 +105,6 @@ def test_the_share_on_the_host_is_spread_over_the_blocks():
     assert stored == ["cpu", "meta", "meta", "meta"] * 2
 
 
-COMPILED = {"hardware": {"compile": True}}
-
-
 @pytest.mark.parametrize(
     ("family", "backend", "hardware"),
     cases(
@@ -130,7 +134,7 @@ def test_a_run_goes_on_uncompiled_if_the_compiler_fails_and_says_so(train, monke
 
     monkeypatch.setattr(compiling, "BACKEND", broken)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
-    run = train(**COMPILED)
+    run = train(hardware={"compile": True})
     assert run.read(Report).compile is False
     assert "Compiling failed" in run.log_file.read_text()
     assert identical(weights(run), weights(train()))
@@ -169,12 +173,46 @@ def test_a_pass_that_cannot_be_recorded_is_run_plainly(train, with_graphs, fault
     assert identical(weights(run), weights(train(family, hardware={"precision": "fp32", "compile": False})))
 
 
-def test_a_second_job_on_the_same_data_and_base_encodes_nothing(train, monkeypatch):
-    first = train("sdxl")
-    family = type(trainee_of(first).family)
-    monkeypatch.setattr(Family, "encode_images", None)
-    monkeypatch.setattr(family, "encode_text", None)
-    assert column(train("sdxl", seed=1, method={"kind": "full"}), "step") == [1, 2, 3]
+def test_captions_that_are_encoded_together_in_what_memory_there_is_train_the_same(
+    train, photos, settings, monkeypatch
+):
+    (photos / "0.txt").write_text("a caption of two chunks " * 5)
+    alone, sizes = train("sdxl", **SGD), []
+
+    def fit(family, captions):
+        sizes.append(len(captions))
+        if len(captions) > 4:
+            raise torch.OutOfMemoryError
+
+    shutil.rmtree(settings.folder("cache") / "text")
+    monkeypatch.setitem(cache.CAPTIONS_AT_ONCE, "cpu", 8)
+    monkeypatch.setattr(StableDiffusionXL, "encode_text", StableDiffusionXL.encode_text)
+    before(StableDiffusionXL, "encode_text", fit)
+    assert relative_error(train("sdxl", **SGD), alone) < 1e-4
+    assert sizes == [6, 4, 2]
+
+
+def test_giving_back_pages_spares_all_but_a_files(tmp_path):
+    own = torch.randn(2**22)
+    save_file({"weight": own}, tmp_path / "file")
+    mapped, process = load_file(tmp_path / "file")["weight"], psutil.Process()
+    assert torch.equal(mapped, own)
+    files, held = MappedFiles(), process.memory_info().shared
+    for each in (own, mapped):
+        files.give_back(each)
+    assert held - process.memory_info().shared > own.nbytes / 2
+    assert torch.equal(mapped, own)
+
+
+def test_a_bases_hash_is_remembered_until_its_file_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(caches, "SETTLED_SECONDS", 0)
+    (file := tmp_path / "weights").write_text("old")
+    old = caches.remembered_sha256(tmp_path, file)
+    with monkeypatch.context() as patch:
+        patch.setattr(caches, "sha256", None)
+        assert caches.remembered_sha256(tmp_path, file) == old
+    file.write_text("newer")
+    assert caches.remembered_sha256(tmp_path, file) == sha256(file) != old
 
 
 @pytest.mark.gpu

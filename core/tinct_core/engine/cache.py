@@ -21,7 +21,7 @@ from tinct_core.data.buckets import Crop, apply_crop
 from tinct_core.data.facts import READERS
 from tinct_core.data.records import Picture
 from tinct_core.engine.context import Context
-from tinct_core.engine.families.base import Conditioning, collate_text
+from tinct_core.engine.families.base import Conditioning, Family, collate_text, split_text
 from tinct_core.engine.hardware import release_memory
 from tinct_core.errors import Failure
 from tinct_core.files import atomic_file
@@ -30,6 +30,8 @@ Item = TypeVar("Item")
 
 # Raise it whenever decoding, cropping or encoding gives other values for the same key.
 VERSION = 2
+CAPTIONS_AT_ONCE = {"cuda": 8, "cpu": 1}
+"""In a batch an entry's last digits depend on its neighbours, and on a CPU runs are the same to the bit."""
 
 
 def entry(folder: Path, suffix: str, *key: object) -> Path:
@@ -40,7 +42,7 @@ def _store(path: Path, tensors: dict[str, Tensor], source: str) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise Failure(f"Encoding {source} gave NaN or infinity. The base or its VAE is damaged, or needs fp32.")
     with atomic_file(path) as partial:
-        save_file({name: tensor[0].cpu().contiguous() for name, tensor in tensors.items()}, partial)
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial)
 
 
 def _own_missing(context: Context, entries: Mapping[Path, Item]) -> list[tuple[Path, Item]]:
@@ -82,17 +84,14 @@ class LatentCache:
                 mean, deviation = family.encode_images(pixels.to(place) / 127.5 - 1)
                 size = mean.shape[2], mean.shape[3]
                 weights = torch.ones(1, 1, *size) if mask is None else adaptive_avg_pool2d(mask / 255, size)
-                _store(path, Encoded(mean, deviation, weights)._asdict(), picture.file)
+                _store(path, Encoded(mean[0], deviation[0], weights[0])._asdict(), picture.file)
             del family
             release_memory()
         context.peers.barrier()
 
 
 def _decoded_ahead(views: Iterable[tuple[Picture, Crop]], folder: Path) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Each view's pixels and mask, in order. Threads stay a few pictures ahead of the encoder.
-
-    That still takes one at a time: in a batch, an entry's last digits would depend on its neighbours.
-    """
+    """Each view's pixels and mask, in order. Threads stay a few pictures ahead of the encoder, which one fills."""
 
     def decode(picture: Picture, crops: list[Crop]) -> list[tuple[Tensor, Tensor | None]]:
         image, mask = picture.decoded(folder.joinpath)
@@ -142,8 +141,25 @@ class TextCache:
         context = self._context
         if self._encoders and (missing := _own_missing(context, {self._path(each): each for each in captions})):
             family = context.model.load_for_inference(self._encoders, context.device.place, self._dtype)
-            for path, caption in context.reporter.each("encoding captions", missing):
-                _store(path, family.encode_text([caption]), repr(caption))
+            encoded = _in_batches(
+                family, [caption for _, caption in missing], CAPTIONS_AT_ONCE[context.device.place.type]
+            )
+            for (path, caption), text in zip(context.reporter.each("encoding captions", missing), encoded, strict=True):
+                _store(path, text, repr(caption))
             del family
             release_memory()
         context.peers.barrier()
+
+
+def _in_batches(family: Family, captions: Sequence[str], size: int) -> Iterator[Conditioning]:
+    done = 0
+    while done < len(captions):
+        try:
+            encoded = split_text(family.encode_text(captions[done : done + size]))
+        except torch.OutOfMemoryError:
+            if size == 1:
+                raise
+            size //= 2
+        else:
+            done += len(encoded)
+            yield from encoded

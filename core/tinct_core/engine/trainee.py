@@ -12,6 +12,7 @@ from tinct_core.engine.batches import Batch
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.families.base import Conditioning, Family
 from tinct_core.engine.hardware import DTYPES, Device
+from tinct_core.engine.heap import MappedFiles
 from tinct_core.engine.loading import ModelFiles
 from tinct_core.engine.methods import make_trainable, trains_base
 from tinct_core.engine.speed.layers import fuse_loras, narrow_norms
@@ -84,7 +85,7 @@ class Trainee(nn.Module):
         skip: Callable[[nn.Parameter], bool] = lambda parameter: False,
     ) -> None:
         """Brings weights from their files to the device and into their formats, a tensor at a time."""
-        place = self.device.place
+        place, files = self.device.place, MappedFiles()
         for parameter in module.parameters():
             if not skip(parameter):
                 is_wide = (
@@ -95,7 +96,10 @@ class Trainee(nn.Module):
                 dtype = trained if is_wide else self.device.dtype
                 # Optimizers and wrappers count on the usual layout in what trains.
                 layout = self.layout if parameter.ndim == 4 and not is_wide else torch.contiguous_format
-                parameter.data = parameter.data.to(place, dtype, copy=parameter.requires_grad, memory_format=layout)
+                stored = parameter.data
+                parameter.data = stored.to(place, dtype, copy=parameter.requires_grad, memory_format=layout)
+                if not parameter.requires_grad and parameter.data_ptr() != stored.data_ptr():
+                    files.give_back(stored)
         for buffer in module.buffers():
             buffer.data = buffer.data.to(place, copy=True)  # Or one table would keep the whole file mapped.
 

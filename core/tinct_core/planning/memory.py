@@ -40,6 +40,7 @@ class Memory:
         self._weight_copies = workload.total(self._copied)
         self._largest = max(map(self._kept, workload.blocks))
         self._largest_weights = max(block.weights for block in workload.blocks)
+        self._largest_layer = max(layer.weights for block in workload.recomputable for layer in block.layers)
 
     def kept_for_backward(self, recomputed: int = 0) -> float:
         """By one picture."""
@@ -102,9 +103,10 @@ class Memory:
         kept += self._weight_copies.without(recomputed) * keeps_copies
         # A recomputed block's activations are all there at once, and its gradients pass through beside them.
         working = setup.micro_batch * self._largest * (1.5 if recomputed else 0.5)
-        working += self._largest_weights * self._size * (3 if is_stored or setup.shards_weights else 0)
-        if setup.shards_weights and workload.trains_whole:  # A block's whole gradient, and the copy that is reduced.
-            working += self._largest_weights * 8
+        if is_stored:  # A few layers are on their way to the device, or being unpacked.
+            working += self._largest_layer * 10
+        if setup.shards_weights:  # A few blocks are whole, and so are one's gradient and the copy that is reduced.
+            working += self._largest_weights * (3 * self._size + 8 * workload.trains_whole)
         gradients = trained * each.gradient
         in_one_pass = setup.micro_batch >= workload.pictures and (workload.pictures == 1 or workload.buckets == 1)
         peak = resident + working + (max(kept, gradients) if in_one_pass else kept + gradients)

@@ -16,12 +16,22 @@ from tinct_core.engine.objective import Diffusion, Objective
 from tinct_core.job import Model, Train
 
 Conditioning = dict[str, Tensor]
-"""Encoded captions, by name. Where their lengths vary, one of the tensors is a mask of the real tokens."""
+"""Encoded captions, by name. Where `prompt_embeds` vary in length, a name that ends in `mask` marks the real tokens."""
 
 
 def collate_text(captions: Sequence[Conditioning]) -> Conditioning:
     """Captions with no batch axis, as one batch. The shorter ones end in zeros, and so do their masks."""
     return {name: pad_sequence([each[name] for each in captions], batch_first=True) for name in captions[0]}
+
+
+def split_text(text: Conditioning) -> list[Conditioning]:
+    """The reverse of `collate_text`."""
+    captions = [dict(zip(text, each, strict=True)) for each in zip(*text.values(), strict=True)]
+    for mask in (name for name in text if name.endswith("mask")):
+        for caption in captions:
+            length = int(caption[mask].count_nonzero())
+            caption |= {name: caption[name][:length] for name in (mask, "prompt_embeds")}
+    return captions
 
 
 def crop_sizes(crops: Sequence[Crop]) -> Tensor:

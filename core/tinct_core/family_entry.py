@@ -87,6 +87,8 @@ class FamilyEntry:
     """The text encoders that cannot be trained: all but the CLIPs."""
     caption_tokens: tuple[int, ...] = (77,)
     """The most that each text encoder passes on, with its special tokens and any chat template."""
+    reads_mask: bool = False
+    """Whether a forward pass looks at the captions' lengths on the host."""
     vae: str = "AutoencoderKL"
     packing: int = 1
     """The denoiser's `in_channels` over the VAE's latent channels."""

@@ -152,9 +152,10 @@ def make_plan(request: Job, access: Access, cards: Sequence[Card] | None = None)
     )
     workload, outlook = Workload.of(settle(request, manifest), manifest), None
     if cards := [local_card(request.hardware.devices)] if cards is None else cards:
-        by_need = request.model.quantize == "auto" and least_quantisation(workload, cards)
-        workload = changed(workload, model={"quantize": by_need}) if by_need else workload
-        outlook = forecast(workload, cards, quantised_by_need=bool(by_need))
+        if request.model.quantize == "auto" and (quantize := least_quantisation(workload, cards)):
+            workload = changed(workload, model={"quantize": quantize})
+            warnings.append(f"The base is quantised to {quantize}, since nothing else fits. That changes the result.")
+        outlook = forecast(workload, cards)
         warnings += [] if outlook.fits else outlook.reasons
     job = workload.job
     findings = review(sources, _token_limits(job, base))

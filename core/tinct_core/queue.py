@@ -139,9 +139,10 @@ class JobQueue:
 
     def _amend(self, run: SubmittedRun, state: State, changes: Mapping[str, Any]) -> None:
         job = continuation(changed_job(run.job, changes), run, self.access)
+        needs = Needs.of(job.hardware, footprints(Workload.of(job, run.manifest)))
         run.save_request(changed_job(run.request(), changes))
         run.save_job(job)
-        state.steps, state.needs = run.steps, Needs.of(job.hardware, footprints(Workload.of(job, run.manifest)))
+        state.steps, state.needs = run.steps, needs
 
     def move(self, id: str, position: int) -> SubmittedRun:
         """Gives a waiting job that place in the line, from 1, or else the last."""

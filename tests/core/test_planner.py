@@ -42,6 +42,8 @@ def setup_of(job, card):
         (workload("flux1", **ONE), H100, {"recomputed_blocks": 0, "compile": True}),
         (workload("flux1", steps=50, **ONE), H100, {"compile": False}),
         (workload("flux1", hardware={"compile": False}), H100, {"compile": False, "cuda_graphs": False}),
+        (workload("qwen-image", side=256), H100, {"cuda_graphs": False}),
+        (workload("flux1", hardware={"devices": 2}), gpu(24), {"strategy": "ddp"}),
         (workload("sd15", side=512, **FULL), gpu(24), {"strategy": "single", "offload": False}),
         (workload("sd15", side=512, **FULL), gpu(8), {"strategy": "zero2", "offload": True}),
         (workload("sdxl", **FULL, hardware={"devices": 4}), H100, {"strategy": "ddp"}),
@@ -137,6 +139,11 @@ def test_a_job_that_cannot_fit_is_told_what_would(job, card, remedies):
     assert [remedy for remedy in remedies if remedy not in outlook.reasons[0]] == []
 
 
+@pytest.mark.parametrize("hardware", [{"precision": "fp32"}, {"offload_base": False}, {"micro_batch": 4}])
+def test_no_hardware_value_brings_quantisation_about(hardware):
+    assert least_quantisation(workload("flux1", hardware=hardware), [gpu(12, host=32)]) is None
+
+
 def test_ranks_plan_for_what_all_their_cards_can_do():
     least = weakest([gpu(24, host=16), gpu(16, has_bf16=False)])
     assert (least.name, least.host_memory, least.has_bf16) == ("16 GiB card", 16 * GIB, False)
@@ -153,7 +160,7 @@ def flux(bases, photos, tmp_path):
 def test_quantisation_is_shown_frozen_and_kept_on_resuming(flux, settings, tmp_path):
     access = Access(settings, submitted=False)
     plan = make_plan(flux, access, [gpu(16, host=16)])
-    assert any("quantised to int8, since nothing else fits" in line for line in plan.check().summary)
+    assert any("quantised to int8, since nothing else fits" in line for line in plan.check().warnings)
     (run := Run(tmp_path / "run")).path.mkdir()
     run.freeze(plan)
     assert Run(run.path).written_job().model.quantize == "int8"

@@ -1,24 +1,32 @@
 """Checkpoints that a thread writes while training goes on."""
 
 import errno
+import signal
 import threading
+import time
 
 import pytest
 
-from tests.engine.ranks import before
-from tests.engine.weights import column, identical, weights
+from tests.engine.ranks import at_step, before
+from tests.engine.weights import column, identical
 from tinct_core.engine import checkpoint, saving
 from tinct_core.engine.checkpoint import Checkpoint
 from tinct_core.engine.update import Updater
-from tinct_core.errors import Failure
+from tinct_core.errors import Failure, Stopped
 
 pytestmark = pytest.mark.export(False)
 
 JOB = {"train": {"steps": 4, "checkpoint_every": 2}}
 
 
-def in_background(rank=0):
+def in_background():
     saving.LEAST_BYTES = 0
+
+
+def stop_with_a_slow_disk(rank):
+    in_background()
+    at_step(rank, 1, 2, signal.SIGTERM)
+    before(checkpoint, "save_file", lambda *_: time.sleep(0.5))
 
 
 @pytest.fixture(autouse=True)
@@ -54,8 +62,10 @@ def test_a_full_disk_stops_the_run_at_once(train, steps):
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", pytest.param("zero3", marks=pytest.mark.exhaustive)])
-def test_sharded_ranks_gather_it_first(train, in_ranks, strategy):
+def test_ranks_that_are_stopped_gather_it_and_wait_for_the_disk(train, in_ranks, strategy):
     job = JOB | {"hardware": {"devices": 2, "strategy": strategy}}
-    waited_for = train(**job)
-    in_ranks(in_background)
-    assert identical(weights(train(**job)), weights(waited_for))
+    unbroken = train(**job)
+    in_ranks(stop_with_a_slow_disk)
+    with pytest.raises(Stopped, match="after step 2"):
+        train(**job)
+    assert identical(everything(train.run, 2), everything(unbroken, 2))

@@ -128,6 +128,21 @@ def test_compiled_blocks_learn_what_plain_ones_do(train, family, backend, hardwa
     assert relative_error(compiled, train(family, **SGD)) < 1e-4
 
 
+def test_a_compiled_block_keeps_hooks_that_the_block_before_it_lacks(tmp_path, monkeypatch):
+    class Block(torch.nn.Sequential):
+        def forward(self, given):
+            return self[0](given).tanh()
+
+    monkeypatch.setattr(compiling, "BACKEND", "eager")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    model, given = torch.nn.Sequential(*(Block(torch.nn.Linear(2, 2)) for _ in range(3))), torch.ones(2)
+    model._repeated_blocks = ["Block"]
+    model[2][0].register_forward_hook(lambda layer, _, output: output + 1)
+    plain = model(given)
+    compiling.CompiledBlocks(model, tmp_path)
+    assert torch.equal(model(given), plain)
+
+
 def test_a_run_goes_on_uncompiled_if_the_compiler_fails_and_says_so(train, monkeypatch):
     def broken(graph, inputs):
         raise OSError("no C++ compiler")
@@ -166,11 +181,13 @@ def test_replayed_graphs_learn_what_plain_passes_do(train, family, with_graphs, 
 def test_a_pass_that_cannot_be_recorded_is_run_plainly(train, with_graphs, fault, monkeypatch):
     if fault == "differs":
         monkeypatch.setattr(TapeRecorder, "record", lambda self, work: lambda: None)
-    family = "qwen-image" if fault == "waits" else "sd15"  # It looks at its mask.
-    run = train(family, hardware={"precision": "fp32"})
+    else:
+        monkeypatch.setattr(Trainee, "forward", Trainee.forward)
+        before(Trainee, "forward", lambda _, batch: batch.timesteps.sum().item())
+    run = train(hardware={"precision": "fp32"})
     assert run.read(Report).cuda_graphs is False
     assert "No CUDA graph could be made" in run.log_file.read_text()
-    assert identical(weights(run), weights(train(family, hardware={"precision": "fp32", "compile": False})))
+    assert identical(weights(run), weights(train(hardware={"precision": "fp32", "compile": False})))
 
 
 def test_captions_that_are_encoded_together_in_what_memory_there_is_train_the_same(

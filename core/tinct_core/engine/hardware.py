@@ -36,11 +36,12 @@ class Device:
         """In memory from which the device can copy it while the host goes on."""
         return tensor.pin_memory() if self.place.type == "cuda" else tensor
 
-    def memory_in_use(self) -> int:
+    def memory_in_use(self, *, with_graphs: bool = False) -> int:
         """On a GPU, the most that tensors took since this was last asked. On a CPU, the process's own."""
         if self.place.type != "cuda":
             return int(psutil.Process().memory_info().rss)
-        peak = torch.cuda.max_memory_allocated(self.place)
+        # The tensors within a CUDA graph count only as reserved.
+        peak = (torch.cuda.max_memory_reserved if with_graphs else torch.cuda.max_memory_allocated)(self.place)
         torch.cuda.reset_peak_memory_stats(self.place)
         return peak
 

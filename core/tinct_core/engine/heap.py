@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,8 @@ LARGEST_ON_THE_HEAP = 32 * 2**20
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     """Each step frees what the next one needs. Given back, it would have to be faulted in again, page by page."""
-    LIBC.mallopt(MMAP_THRESHOLD, LARGEST_ON_THE_HEAP)
+    if "MALLOC_MMAP_THRESHOLD_" not in os.environ:  # glibc's own setting, by which a user trades speed for memory.
+        LIBC.mallopt(MMAP_THRESHOLD, LARGEST_ON_THE_HEAP)
     LIBC.mallopt(TRIM_THRESHOLD, -1)
     try:
         yield

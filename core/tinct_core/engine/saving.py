@@ -35,15 +35,19 @@ class Saver:
         if self._writing and self._writing.done():
             self._writing.result()
 
+    def wait(self) -> None:
+        """On every rank, until the last one is on the disk. All ranks are ended as soon as one of them ends."""
+        if self._writing:
+            self._writing.result()
+        self._peers.barrier()
+
     def save(self, state: TrainingState, *, interim: bool) -> None:
         run, peers, self.newest = self._run, self._peers, state.step
         recommended = run.read(Report).recommended  # By the time that it is written, a later step may be.
         if not self._in_background:
             save_checkpoint(run, peers, state, interim=interim, recommended=recommended)
             return
-        if self._writing:
-            self._writing.result()
-        peers.barrier()  # Or the others would wait for that inside a gather.
+        self.wait()
         copy = replace(
             state,
             counters=state.counters.model_copy(deep=True),

@@ -61,8 +61,10 @@ def train(context: Context, updater: Updater, previews: Previews, saver: Saver, 
             if is_saved:
                 save(step, interim=not asked_for)
             if stopping:
+                saver.wait()
                 raise Stopped(f"Stopped after step {step}, with a checkpoint.")
             if preview(step) and not is_saved:
                 save(step, interim=True)
+        saver.wait()
     if stop.is_set():
         raise Stopped("Stopped after the last step, before the export.")

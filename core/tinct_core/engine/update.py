@@ -37,7 +37,7 @@ class Updater:
         self, context: Context, course: Course, strategy: Strategy, batches: Batches, checkpoint: Checkpoint | None
     ) -> None:
         job = context.run.job
-        self._context, self._setup, self._strategy, self._examples = context, course.setup, strategy, batches.examples
+        self._context, self._course, self._strategy, self._examples = context, course, strategy, batches.examples
         self._rates = learning_rates(job, context.model.base)
         self._scaled = context.device.precision == "fp16"
         self._counters = checkpoint.counters if checkpoint else Counters()
@@ -67,7 +67,8 @@ class Updater:
 
         if self._scaled:
             self._grow_scale()
-        seconds, memory = time.perf_counter() - started, self._context.device.memory_in_use()
+        memory = self._context.device.memory_in_use(with_graphs=self._course.setup.cuda_graphs)
+        seconds = time.perf_counter() - started
         return Metrics(step, loss, run.job.train.learning_rate * factor, seconds, norm, memory)
 
     def state(self, step: int) -> TrainingState:
@@ -108,7 +109,7 @@ class Updater:
         """Before the first update: the libraries can fall back to something else without a word."""
         if self._confirmed:
             return
-        setup, device = self._setup, self._context.device
+        setup, device = self._course.setup, self._context.device
         asked = Layout(setup.strategy, self._context.run.job.hardware.world_size, setup.offload, device.precision)
         got = self._strategy.observed_layout()
         self._context.reporter.report(device=device.name, **got._asdict())

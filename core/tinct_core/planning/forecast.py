@@ -32,6 +32,12 @@ def changed(workload: Workload, **tables: dict[str, object]) -> Workload:
     return replace(workload, job=changed_job(workload.job, tables))
 
 
+def _left_at_auto(workload: Workload) -> Workload:
+    job = workload.job
+    hardware = Hardware(devices=job.hardware.devices, machines=job.hardware.machines)
+    return replace(workload, job=job.model_copy(update={"hardware": hardware}))
+
+
 def best_planner(workload: Workload, cards: Sequence[Card]) -> Planner:
     """For the card on which the job fits and is the fastest. A CPU counts only where there is no GPU."""
     planners = [Planner(workload, card) for card in {each for each in cards if each.is_gpu} or set(cards)]
@@ -43,7 +49,11 @@ def _fits(planner: Planner) -> bool:
 
 
 def least_quantisation(workload: Workload, cards: Sequence[Card]) -> str | None:
-    """For `auto`. None if the job fits as it is, or if even the coarsest would not make it."""
+    """For `auto`. None if the job fits without, or not even with the coarsest.
+
+    The job's own `[hardware]` values are left aside, or they would change what is learned.
+    """
+    workload = _left_at_auto(workload)
     if workload.trains_whole or _fits(best_planner(workload, cards)):
         return None
     tried = ((each, changed(workload, model={"quantize": each})) for each in ("int8", "nf4"))
@@ -59,13 +69,9 @@ def footprints(workload: Workload) -> tuple[Footprint, ...]:
     return tuple(kept)
 
 
-def forecast(workload: Workload, cards: Sequence[Card], *, quantised_by_need: bool = False) -> Forecast:
+def forecast(workload: Workload, cards: Sequence[Card]) -> Forecast:
     planner = best_planner(workload, cards)
     option = planner.choose()
-    reasons = list(explain(planner, option))
-    if quantised_by_need:
-        quantize = workload.job.model.quantize
-        reasons.append(f"The base is quantised to {quantize}, since nothing else fits. That changes the result.")
     return Forecast(
         device=planner.card.name,
         device_memory=planner.card.memory,
@@ -73,7 +79,7 @@ def forecast(workload: Workload, cards: Sequence[Card], *, quantised_by_need: bo
         setup=option.setup,
         memory=option.footprint,
         seconds_a_step=round(option.seconds_a_step, 3),
-        reasons=reasons,
+        reasons=list(explain(planner, option)),
     )
 
 
@@ -121,10 +127,7 @@ def _why_not(planner: Planner, needed: Footprint) -> str:
 
 def _remedies(workload: Workload, card: Card) -> Iterator[tuple[str, Workload]]:
     job = workload.job
-    open_again = job.model_copy(
-        update={"hardware": Hardware(devices=job.hardware.devices, machines=job.hardware.machines)}
-    )
-    workload = replace(workload, job=open_again)
+    workload = _left_at_auto(workload)
     if _fits(Planner(workload, card)):
         yield "the other [hardware] values left at auto", workload
         return

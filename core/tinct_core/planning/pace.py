@@ -14,6 +14,8 @@ from tinct_core.planning.workload import Workload
 SHARE_OF_RATE = 0.4
 SHARE_OF_RATE_ON_A_CPU = 0.6
 GAIN_OF_COMPILING = 1.3
+COST_OF_SHARDING = 1.05
+"""The hooks and flat copies of ZeRO and FSDP."""
 SECONDS_TO_COMPILE = 90
 """For one bucket. Any number of further ones take as long again, since they share one compilation."""
 SECONDS_TO_RECORD = 3
@@ -49,7 +51,8 @@ class Pace:
             loss = BF16_GAIN_ON_A_CPU if card.has_bf16 and setup.precision != "bf16" else 1
             computing = operations * loss * workload.job.hardware.devices / card.rate / SHARE_OF_RATE_ON_A_CPU
             computing += passes * workload.layers * HOST_SECONDS_A_LAYER
-        return computing + self._exchanging(setup, passes)
+        wrapper = 1 if setup.strategy in ("single", "ddp") else COST_OF_SHARDING
+        return wrapper * computing + self._exchanging(setup, passes)
 
     def seconds_in_all(self, setup: Setup) -> float:
         buckets = self._workload.buckets

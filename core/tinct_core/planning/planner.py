@@ -127,14 +127,13 @@ class Planner:
         job = self.workload.job
         is_whole = not (setup.shards_weights or setup.base_on_host) and job.model.quantize == "none"
         gains = self.card.is_gpu and is_whole and job.method.kind in ("lora", "full")
-        return _either(self._asked.compile, *[False, True][: 1 + gains])
+        return _either(self._asked.compile, False, True) if gains else _either(self._asked.compile, False)
 
     def _recording(self, setup: Setup) -> list[bool]:
         """A graph holds the device's work alone: no tokenizer, no collective, no copy, and one loss scale."""
-        job = self.workload.job
-        is_plain = setup.strategy == "single" and not (setup.recomputed_blocks or setup.base_on_host)
-        is_possible = (
-            is_plain and setup.precision != "fp16" and not (job.method.text_encoder or self.workload.trains_whole)
-        )
-        is_allowed = self.card.is_gpu and self._asked.compile is not False and self.workload.buckets <= MOST_GRAPHS
-        return [False, True][: 1 + (is_possible and is_allowed)]
+        workload = self.workload
+        needs_host = workload.job.method.text_encoder or workload.family.reads_mask or setup.base_on_host
+        is_possible = setup.strategy == "single" and setup.precision != "fp16" and not needs_host
+        has_room = not (setup.recomputed_blocks or workload.trains_whole) and workload.buckets <= MOST_GRAPHS
+        is_allowed = self.card.is_gpu and self._asked.compile is not False
+        return [False, True] if is_possible and has_room and is_allowed else [False]

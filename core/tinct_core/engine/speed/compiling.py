@@ -29,6 +29,8 @@ class CompiledBlocks:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
         torch.compiler.reset()
         torch._dynamo.config.recompile_limit = MOST_VERSIONS
+        # Or a block with a training adapter's hooks could run the version of one without.
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
         torch._dynamo.config.optimize_ddp = False  # Gradients already come a block at a time.
         # A recomputed block must get the version that it first ran, and not the one that was used last.
         torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]

@@ -19,6 +19,7 @@ from tinct_core.engine import cache, stages
 from tinct_core.engine.families.sdxl import StableDiffusionXL
 from tinct_core.engine.heap import MappedFiles
 from tinct_core.engine.speed import attention, compiling, graphs
+from tinct_core.engine.speed.layers import FusedLora, NarrowLayerNorm
 from tinct_core.engine.storage import StoredLinear, store_blocks
 from tinct_core.engine.trainee import Trainee
 from tinct_core.files import sha256
@@ -79,9 +80,13 @@ def test_any_other_attention_is_left_to_torch(options):
 def test_the_fast_layers_learn_what_the_stock_ones_do(train, family, kind, precision, bound, monkeypatch):
     method = {"kind": kind, **({"alpha": 4} if kind == "lora" else {})}
     job = {**SGD, "method": method, "hardware": {"precision": precision}}
+    seen = set()
+    monkeypatch.setattr(Trainee, "forward", Trainee.forward)
+    before(Trainee, "forward", lambda trainee, _: seen.update(map(type, trainee.modules())))
     fast = train(family, **job)
+    assert (FusedLora if kind == "lora" else NarrowLayerNorm) in seen
     monkeypatch.setattr(Trainee, "speed_up", lambda *_: None)
-    assert 0 < relative_error(fast, train(family, **job)) < bound
+    assert relative_error(fast, train(family, **job)) < bound
 
 
 def test_only_the_first_blocks_are_recomputed(train):

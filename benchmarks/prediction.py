@@ -83,6 +83,9 @@ JOBS: list[tuple[str, str, int, dict[str, Any]]] = [
         384,
         {"method": {"kind": "loha"}, "train": {"batch_size": 2}, "hardware": {"devices": 2}},
     ),
+    ("SDXL LoRA, text encoders, recomputing", "sdxl", 640, {"method": {"text_encoder": True}, "hardware": RECOMPUTING}),
+    ("SD 1.5 LoCon, EMA", "sd15", 576, {"method": {"rank": 64, "conv_rank": 32}, "train": {"ema_decay": 0.99}}),
+    ("SD3.5 full, 8 blocks, Adafactor", "sd3", 448, {"method": {"kind": "full"}, "train": {"optimizer": "adafactor"}}),
 ]
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from tinct_core.engine.adapters.targets import IN_A_BLOCK
+from tinct_core.engine.heap import MappedFiles
 
 NF4_BLOCK = 64
 COPIES_AHEAD = 3
@@ -133,7 +134,7 @@ def store_blocks(
     The share `on_host` of their weights stays there, spread evenly so that its copying hides behind the others' work.
     Unquantised and on the host, they keep their own parameters, which the ranks of a machine map from one file.
     """
-    codec, owed = CODECS[quantize], 0.0
+    codec, files, owed = CODECS[quantize], MappedFiles(), 0.0
     for name in [name for name, layer in model.named_modules() if type(layer) is nn.Linear and _is_stored(name)]:
         layer: Any = model.get_submodule(name)
         weight = layer.weight
@@ -144,6 +145,8 @@ def store_blocks(
             packed = tuple(each.to("cpu" if stays else place) for each in codec.pack(weight.to(place)))
         else:
             packed = (weight if stays else weight.to(place, min(weight.dtype, dtype, key=lambda each: each.itemsize)),)
+        if packed[0] is not weight:
+            files.give_back(weight)
         model.set_submodule(name, StoredLinear(layer, packed, codec, place, dtype))
 
 

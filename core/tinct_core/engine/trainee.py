@@ -98,7 +98,7 @@ class Trainee(nn.Module):
                 layout = self.layout if parameter.ndim == 4 and not is_wide else torch.contiguous_format
                 stored = parameter.data
                 parameter.data = stored.to(place, dtype, copy=parameter.requires_grad, memory_format=layout)
-                if not parameter.requires_grad and parameter.data_ptr() != stored.data_ptr():
+                if parameter.data_ptr() != stored.data_ptr():
                     files.give_back(stored)
         for buffer in module.buffers():
             buffer.data = buffer.data.to(place, copy=True)  # Or one table would keep the whole file mapped.

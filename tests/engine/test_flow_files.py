@@ -21,7 +21,7 @@ from tinct_core.engine.namings import READERS
 from tinct_core.errors import Failure, Refusal
 from tinct_core.job import Model
 from tinct_core.models import inspect_base
-from tinct_core.models.header import Stored
+from tinct_core.models.header import StoredTensor
 from tinct_core.models.shapes import transformer_misfit
 from tinct_core.runs import Report
 
@@ -110,7 +110,9 @@ def test_at_real_size_every_row_finds_its_place_and_stays_in_the_files_memory(ba
     family, architecture, config = REAL[base][:3]
     with torch.device("meta"):
         model = getattr(diffusers, f"{architecture}Transformer2DModel")(**config)
-    header = {key: Stored(tuple(each.shape), "BF16") for key, each in original(family, model.state_dict()).items()}
+    header = {
+        key: StoredTensor(tuple(each.shape), "BF16") for key, each in original(family, model.state_dict()).items()
+    }
     found = [known.location for entry in FAMILIES.values() if (known := entry.base_of_single_file(header))]
     assert ([each.partition("/")[2] for each in found], len(header)) == ([ORIGINALS[base][0]], ORIGINALS[base][1])
     assert transformer_misfit(FAMILIES[family].header_sizes, model.config, header) is None

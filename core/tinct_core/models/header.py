@@ -44,7 +44,7 @@ BY_FIRST_BYTES = {
 }
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
 
@@ -54,7 +54,7 @@ class Header:
     field: str
     location: str
     revision: str | None
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, StoredTensor]
     metadata: Mapping[str, str]
 
     def refusal(self, cause: str) -> Refusal:
@@ -72,21 +72,21 @@ def is_single_file(location: str) -> bool:
     return location.lower().endswith(SUFFIXES)
 
 
-def stored_in(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+def stored_in(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """The tensors and the metadata."""
     with safe_open(path, "numpy") as file:
         slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-        tensors = {key: Stored(tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
+        tensors = {key: StoredTensor(tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
         return tensors, file.metadata() or {}
 
 
-def stored_under(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+def stored_under(prefix: str, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """A part's weights, by their names without the prefix."""
     within = {key.removeprefix(prefix): each for key, each in tensors.items() if key.startswith(prefix)}
     return {key: each for key, each in within.items() if not NOT_WEIGHTS.search(key)}
 
 
-def weights_under(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+def weights_under(prefix: str, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """As `stored_under`, but in the formats in which they are loaded.
 
     Either 16-bit format holds fp8 exactly. Files in bf16 or fp8 often keep a few tensors in fp32, as SD3's may its
@@ -102,7 +102,7 @@ def weights_under(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Store
         loaded = "BF16"
     else:
         return weights
-    return {key: Stored(each.shape, loaded) for key, each in weights.items()}
+    return {key: StoredTensor(each.shape, loaded) for key, each in weights.items()}
 
 
 def read_header(field: str, location: str) -> Header:
@@ -147,6 +147,6 @@ def _from_hub(field: str, repository: str, name: str) -> Header:
         except (hub_errors.RevisionResolutionError, hub_errors.OfflineModeIsEnabled, httpx2.TransportError):
             cause = "is not a local file, is not cached, and could not be had from the Hub; check the network"
         else:
-            tensors = {key: Stored(tuple(each.shape), each.dtype) for key, each in remote.tensors.items()}
+            tensors = {key: StoredTensor(tuple(each.shape), each.dtype) for key, each in remote.tensors.items()}
             return Header(field, location, revision, tensors, remote.metadata)
     raise Refusal.of(field, f"{location} {cause}")

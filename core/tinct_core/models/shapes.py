@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from tinct_core.family_entry import Config, HeaderSizes
-from tinct_core.models.header import Stored
+from tinct_core.models.header import StoredTensor
 from tinct_core.models.source import Naming
 
 Expected = Iterator[tuple[str, tuple[int, ...] | None]]
@@ -75,7 +75,7 @@ EXPECTED: dict[Naming, Callable[[Config], Expected]] = {
 }
 
 
-def transformer_misfit(sizes: HeaderSizes, config: Config, tensors: Mapping[str, Stored]) -> str | None:
+def transformer_misfit(sizes: HeaderSizes, config: Config, tensors: Mapping[str, StoredTensor]) -> str | None:
     """The first difference, in words. A size that the config leaves to its default is left to the engine."""
     for blocks, setting in sizes.blocks.items():
         found = len({key.split(".")[1] for key in tensors if key.startswith(f"{blocks}.")})
@@ -92,7 +92,7 @@ def transformer_misfit(sizes: HeaderSizes, config: Config, tensors: Mapping[str,
     return None
 
 
-def misfit(naming: Naming, config: Config, tensors: Mapping[str, Stored]) -> str | None:
+def misfit(naming: Naming, config: Config, tensors: Mapping[str, StoredTensor]) -> str | None:
     """The first difference, in words."""
     for key, expected in EXPECTED[naming](config):
         found = tensors[key].shape[:2] if key in tensors else None

@@ -2,9 +2,9 @@
 
     uv run python benchmarks/memory.py FOLDER [STRATEGY ...]
 
-Fully fine-tunes an SD 1.5 of half the width with AdamW, at 64 px so that activations do not count: two steps and a
-checkpoint, then a resume for one more. It reports each rank's own memory (RssAnon), sampled every 5 ms. Weights that
-are only mapped from files are left out, since all ranks share one copy of those.
+Fully fine-tunes an SD 1.5 of half the width with AdamW in bf16, at 64 px so that activations do not count: two steps
+and a checkpoint, then a resume for one more. It reports each rank's own memory (RssAnon), sampled every 5 ms. Weights
+that are only mapped from files are left out, since all ranks share one copy of those.
 """
 
 import os
@@ -63,7 +63,7 @@ def main() -> None:
     print("| Strategy | Start (GiB) | Resume (GiB) |\n|---|---|---|")
     for strategy in sys.argv[2:] or STRATEGIES:
         shutil.rmtree(folder / "run", ignore_errors=True)
-        hardware = {"strategy": strategy, "devices": 2}
+        hardware = {"strategy": strategy, "devices": 2, "precision": "bf16"}
         peaks = [f"{peak_of_ranks(folder, hardware, steps):.2f} |" for steps in (2, 3)]
         print(f"| {strategy} |", *peaks, flush=True)
 

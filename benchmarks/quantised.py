@@ -42,7 +42,7 @@ def main() -> None:
     del pipeline
     write_photos(folder / "photos", [(256, 256)])
 
-    print("| Format | Base (GiB) | Whole FLUX.1 (GiB) | First loss | Gradient norm | Peak while loading (GiB) |")
+    print("| Format | Base (GiB) | Whole FLUX.1 (GiB) | First loss | Gradient norm | The process's own peak (GiB) |")
     print("|---|---|---|---|---|---|")
     for quantize in ("none", "fp8", "int8", "nf4"):
         job = {
@@ -66,7 +66,7 @@ def main() -> None:
             frozen_gib(model.transformer_blocks) + frozen_gib(model.single_transformer_blocks),
         )
         figures = f"{base:.2f} | {base + 18 * blocks:.1f} | {row['loss']:.4f} | {row['grad_norm']:.4f}"
-        print(f"| {quantize} | {figures} | {peaks['loading'] / 1024:.2f} |", flush=True)
+        print(f"| {quantize} | {figures} | {max(peaks.values()) / 1024:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ def test_from_signing_in_to_a_lora_that_diffusers_loads(page, server, bases, tmp
     page.get_by_label("Base", exact=True).fill(str(bases("sd15")))
     page.get_by_label("What to call it").fill("sks toy")
     expect(page.locator("#plan")).to_contain_text(f"caption is “sks toy, {MARKUP}”")
+    expect(page.locator("#plan")).to_contain_text("On the CPU it runs in fp32")
     page.get_by_role("button", name="Advanced settings").click()
     set_option(page, "Training", "train.steps", "150")
     page.get_by_label("train.batch_size").fill("1")

@@ -91,7 +91,7 @@ class LatentCache:
 
 
 def _decoded_ahead(views: Iterable[tuple[Picture, Crop]], folder: Path) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Each view's pixels and mask, in order. Threads stay a few pictures ahead of the encoder, which one fills."""
+    """Each view's pixels and mask, in order. Threads stay a few pictures ahead of the encoder."""
 
     def decode(picture: Picture, crops: list[Crop]) -> list[tuple[Tensor, Tensor | None]]:
         image, mask = picture.decoded(folder.joinpath)

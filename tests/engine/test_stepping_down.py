@@ -6,7 +6,7 @@ import torch
 from tests.cards import gpu
 from tests.engine.ranks import before
 from tests.engine.weights import column, identical, relative_error, weights
-from tests.support import write_photos
+from tests.support import usually, write_photos
 from tinct_core.engine import stages
 from tinct_core.engine.parallel.single import SingleDevice
 from tinct_core.engine.storage import StoredLinear
@@ -90,6 +90,14 @@ def test_the_largest_bucket_is_tried_before_the_first_update_and_changes_nothing
     monkeypatch.setattr(stages, "own_card", lambda devices: gpu(80).model_copy(update={"is_gpu": False}))
     assert identical(weights(tried), weights(train(**job)))
     assert len(seen) == 13
+
+
+@pytest.mark.parametrize("strategy", usually(["ddp", "zero1", "zero2", "zero3", "fsdp"], "zero2"))
+def test_that_trial_changes_nothing_under_a_strategy_either(train, strategy, monkeypatch):
+    job = JOB | {"hardware": JOB["hardware"] | {"devices": 2, "strategy": strategy, "micro_batch": 2}}
+    untried = train(**job)
+    monkeypatch.setattr(stages, "own_card", lambda devices: gpu(80))
+    assert identical(weights(train(**job)), weights(untried))
 
 
 def test_where_no_plan_fits_the_job_fails_in_words(train, card):

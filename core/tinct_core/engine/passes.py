@@ -73,10 +73,8 @@ class Passes:
                     raise
                 cause = "The GPU's memory ran out"
             except NotRecordable as error:
-                retreat, cause = (
-                    self._course.without("cuda_graphs"),
-                    f"No CUDA graph could be made ({first_line(error)})",
-                )
+                retreat = self._course.without("cuda_graphs")
+                cause = f"No CUDA graph could be made ({first_line(error)})"
             except compiling.ERRORS as error:
                 if not self._course.setup.compile:
                     raise

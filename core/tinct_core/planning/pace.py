@@ -1,6 +1,6 @@
 """The time of a step, predicted well enough to rank the ways of running it.
 
-The figures for a GPU are assumed, from data sheets and from what other trainers publish. None was measured.
+The figures for a GPU are assumed. None was measured.
 """
 
 import math

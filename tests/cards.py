@@ -3,8 +3,8 @@
 from tinct_core.catalog import FAMILIES
 from tinct_core.jobfile import parse_job
 from tinct_core.planning.cards import Card
-from tinct_core.planning.memory import GIB
 from tinct_core.planning.workload import Workload
+from tinct_core.settings import GIB
 
 SDXL = {
     "block_out_channels": [320, 640, 1280],

@@ -49,7 +49,7 @@ def _summary(plan: Plan, check: Check) -> str:
         f"{plan.manifest.base.entry.title}, {plan.job.method.kind}: "
         f"{check.steps} steps of {plan.job.train.batch_size} pictures.",
         f"Strategy: {check.strategy}, on {check.world_size} device(s).",
-        *(check.forecast.reasons if check.forecast and check.forecast.fits else ()),
+        *plan.choice,
         f"{len(check.images)} pictures: " + ", ".join(f"{count} at {size}" for size, count in buckets.most_common()),
         *_some([f"{image.file}{_marks(image)}: {image.caption}" for image in check.images]),
     ]

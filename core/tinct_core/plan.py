@@ -74,6 +74,11 @@ class Plan:
         summed_up = summary(self.findings)
         return [warning for warning in self.warnings if warning not in summed_up]
 
+    @property
+    def choice(self) -> list[str]:
+        """How the job will run, and why. That it does not fit is among the warnings."""
+        return self.forecast.reasons if self.forecast and self.forecast.fits else []
+
     def check(self) -> Check:
         def images(pictures: list[Picture]) -> list[CheckedImage]:
             return [
@@ -89,7 +94,7 @@ class Plan:
 
         outlook = self.forecast
         return Check(
-            summary=[*plan_in_words(self.job, self.manifest), *(outlook.reasons if outlook and outlook.fits else ())],
+            summary=[*plan_in_words(self.job, self.manifest), *self.choice],
             family=self.manifest.base.family,
             steps=self.manifest.steps(self.job),
             strategy=outlook.setup.strategy if outlook else self.job.hardware.layouts[0][0],

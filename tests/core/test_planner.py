@@ -15,11 +15,11 @@ from tinct_core.jobfile import parse_job
 from tinct_core.plan import make_plan
 from tinct_core.planning.cards import Card, weakest
 from tinct_core.planning.forecast import footprints, forecast, least_quantisation
-from tinct_core.planning.memory import GIB
 from tinct_core.planning.planner import Planner
 from tinct_core.resume import continuation
 from tinct_core.runs import Run
 from tinct_core.scheduling.machines import Device, Machine
+from tinct_core.settings import GIB
 
 H100 = gpu(80, 128, 990)
 FULL, ONE = {"method": {"kind": "full"}}, {"train": {"batch_size": 1}}

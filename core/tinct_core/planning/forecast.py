@@ -8,10 +8,10 @@ from pydantic import BaseModel
 from tinct_core.job import Hardware
 from tinct_core.jobfile import changed_job
 from tinct_core.planning.cards import UNKNOWN_GPU_RATE, Card
-from tinct_core.planning.memory import GIB
 from tinct_core.planning.planner import Option, Planner
 from tinct_core.planning.setup import Footprint, Setup
 from tinct_core.planning.workload import Workload
+from tinct_core.settings import GIB
 from tinct_core.wording import counted, duration_in_words
 
 ANY_GPU = Card(name="GPU", is_gpu=True, has_bf16=True, memory=1, host_memory=1, rate=UNKNOWN_GPU_RATE)

@@ -7,9 +7,9 @@ from tinct_core.planning.blocks import Block
 from tinct_core.planning.cards import Card
 from tinct_core.planning.setup import Footprint, Setup
 from tinct_core.planning.workload import Workload
+from tinct_core.settings import GIB
 from tinct_core.values import Precision
 
-GIB = 2**30
 PROGRAM = int(0.6 * GIB)
 """What CUDA itself takes on a GPU."""
 PROGRAM_ON_A_CPU = GIB

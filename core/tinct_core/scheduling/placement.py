@@ -9,6 +9,7 @@ from tinct_core.planning.memory import HOST_PROGRAM
 from tinct_core.planning.setup import Footprint
 from tinct_core.scheduling.machines import Kind, Machine
 from tinct_core.scheduling.state import Needs, Share
+from tinct_core.settings import GIB
 from tinct_core.wording import counted
 
 DOUBT = 0.8
@@ -103,7 +104,7 @@ def _missing(needs: Needs, machines: Sequence[Machine], owned: Mapping[str, list
         return "a worker; none is running"
     if _able(needs, machines, owned):
         least = min(needs.footprints, key=lambda each: each.device)
-        device, host = (f"{each / 2**30:.0f} GiB" for each in (least.device, least.host))
+        device, host = (f"{each / GIB:.0f} GiB" for each in (least.device, least.host))
         return f"a worker with more memory; the job needs at least {device} on each device, with {host} on their host"
     large_enough = sum(len(devices) >= needs.devices for devices in owned.values())
     if not large_enough:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tinct_core.engine.speed.layers import working_dtype
+
 STOCK = functional.scaled_dot_product_attention
 SCORES_AT_ONCE = 4 * 2**20
 FEWEST_KEYS = 512
@@ -28,7 +30,7 @@ def attention_in_rows() -> Iterator[None]:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, *others: Any, **options: Any) -> Tensor:
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    dtype = working_dtype(query)
     is_plain = not others and all(not isinstance(each, Tensor) and not each for each in options.values())
     if not (is_plain and dtype == torch.bfloat16 and key.shape == value.shape and key.shape[-2] >= FEWEST_KEYS):
         return STOCK(query, key, value, *others, **options)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-def _working_dtype(input: Tensor) -> torch.dtype:
+def working_dtype(input: Tensor) -> torch.dtype:
     kind = input.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
 
@@ -17,7 +17,7 @@ class FusedLora(Linear):  # type: ignore[misc]
     """The adapter's second product is scaled and added to the base's as it is made."""
 
     def forward(self, input: Tensor) -> Tensor:
-        dtype = _working_dtype(input)
+        dtype = working_dtype(input)
         rows = input.reshape(-1, self.in_features).to(dtype)
         down, up = self.lora_A["default"].weight.to(dtype), self.lora_B["default"].weight.to(dtype)
         output: Tensor = self.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=self.scaling["default"])

@@ -47,7 +47,8 @@ def test_a_job_on_two_machines_gets_both_or_neither_and_resumes_when_one_is_kill
     assert len(set(queue.view(run).workers)) == 2
     engines = running(first, "tinct_core.engine") + running(second, "tinct_core.engine")
     second.kill()
-    wait_for(lambda: run.state.is_waiting, 20)
+    # Not `is_waiting`: while the dead worker is still remembered, the job may be placed on it again at once.
+    wait_for(lambda: run.state.interruptions == 1, 20)
     assert (len(engines), alive(engines)) == (2, [])
 
     start_worker(1)

@@ -6,14 +6,16 @@ import gc
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from tests.hub import fake_hub
-from tests.support import write_photos
+from tests.support import require_mounts, write_photos
 from tinct_core.system.settings import Settings
 
 # Set here, before another conftest imports the libraries that read them.
@@ -105,6 +107,21 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture
 def photos(tmp_path):
     return write_photos(tmp_path / "photos")
+
+
+@pytest.fixture
+def small_disk(settings):
+    """`small_disk(name, megabytes)` mounts a file system of that size on a folder of the home, and returns it."""
+
+    def mount(name, megabytes):
+        folder = settings.folder(name)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", folder], check=True)
+        stack.callback(subprocess.run, ["umount", "--lazy", folder], check=True)
+        return folder
+
+    require_mounts()
+    with ExitStack() as stack:
+        yield mount
 
 
 @pytest.fixture(scope="session")

@@ -39,13 +39,12 @@ class Stage:
         self.queue.wake_workers()
         return list(starts)
 
-    def end(self, run, kind, cause=""):
-        run.end_allocation("t", 0, ExitReason(kind=kind, cause=cause), patience=1)
+    def end(self, run, kind, cause="", error_kind=None):
+        run.end_allocation("t", 0, ExitReason(kind=kind, cause=cause, error_kind=error_kind), patience=1)
         self.queue.wake_workers()
 
     def fail(self, run, cause, kind):
-        run.write(Report(error=cause, error_kind=kind))
-        self.end(run, "failed", cause)
+        self.end(run, "failed", cause, kind)
 
     def finish(self, run):
         self.save(run, run.steps)

@@ -17,7 +17,6 @@ from tinct_core.queue import export_tasks
 from tinct_core.queue.machines import Device, Machine
 from tinct_core.queue.placement import place_jobs
 from tinct_core.queue.state import Requirements
-from tinct_core.runs.exports import NO_ROOM
 from tinct_web.api import exports
 
 MACHINE = Machine(name="a", kind="cpu", devices=[Device(id="cpu-a-0", name="CPU")])
@@ -28,9 +27,9 @@ def run(queue, bases, photos):
     return finished_job(queue, bases, photos)
 
 
-def end(task, status, error=None):
+def end(task, status, error=None, kind=None):
     with task.changing_state() as state:
-        state.status, state.error = status, error
+        state.status, state.error, state.error_kind = status, error, kind
 
 
 def tinct(server, *arguments):
@@ -126,7 +125,7 @@ def test_many_waiting_requests_share_one_task_and_hold_no_thread(site, queue, ru
         end(task, "succeeded")
 
     assert answers(1, lambda task: end(task, "failed", "It is damaged.")) == (500, '{"detail":"It is damaged."}')
-    assert answers(1, lambda task: end(task, "failed", f"{NO_ROOM}."))[0] == 507
+    assert answers(1, lambda task: end(task, "failed", "No room.", "disk_full"))[0] == 507
     assert answers(1, lambda task: queue.stop(task.id, "cancel"))[0] == 409
     assert answers(1, queue.jobs.remove)[0] == 404
     status, files = answers(45, succeed)

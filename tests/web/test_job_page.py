@@ -69,7 +69,8 @@ def test_a_job_is_fixed_shortened_tried_ahead_and_offered_what_helps(site, tab, 
     tab.goto(f"/job?id={run.id}")
     expect(status.get_by_role("link", name="Clone")).to_have_class(re.compile("primary"))
     expect(status.get_by_role("button", name="Resume")).to_have_count(0)
-    run.write(Report(error="It broke.", error_kind="gpu_memory"))
+    with run.changing_state() as state:
+        state.error_kind = "gpu_memory"
     tab.locator("#remedies").get_by_role("button", name="Resume there").click()
     expect(status).to_contain_text("queued")
     assert run.written_job().hardware.micro_batch == "auto"

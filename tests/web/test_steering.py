@@ -246,7 +246,7 @@ def test_a_failure_has_the_remedies_of_its_kind_whatever_its_words(stage, kind, 
 
     stage.queue.resume(run.id)
     stage.place()
-    stage.end(run, "failed", "Another process is using the run's folder.")  # The report is of the attempt before.
+    stage.end(run, "failed", "Another process is using the run's folder.")
     assert stage.queue.view(run).remedies == ["resume"]
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import subprocess
 import time
 from contextlib import suppress
 
@@ -11,7 +10,7 @@ import psutil
 import pytest
 
 from tests.service import alive, running, send
-from tests.support import require_mounts, wait_for
+from tests.support import wait_for
 from tests.web.queued import Stage
 from tinct_core.config.job_file import parse_job
 from tinct_core.engine.tasks.train import execute
@@ -274,27 +273,21 @@ def test_a_delivery_that_redis_lost_is_made_again(queue, job, monkeypatch):
     assert (len(set(tokens)), run.state.is_waiting, run.state.interruptions) == (2, True, 0)
 
 
-@pytest.fixture
-def small_disk(settings):
-    require_mounts()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", settings.folder("runs")], check=True)
-    yield settings.folder("runs")
-    subprocess.run(["umount", "--lazy", settings.folder("runs")], check=True)
-
-
 def test_on_a_full_disk_the_job_says_what_it_needs_and_the_others_wait(small_disk, queue, start_worker, job, unbroken):
+    disk = small_disk("runs", 24)
     run, next_one = (queue.submit(parse_job(job(steps))) for steps in (30, 3))
     start_worker(1)
     wait_for_checkpoint(run, 3)
-    with (small_disk / "filler").open("wb", buffering=0) as filler:
+    with (disk / "filler").open("wb", buffering=0) as filler:
         while run.state.status == "running":  # This also fills the space that a failed checkpoint frees.
             with suppress(OSError):
                 filler.write(bytes(2**16))
     whole = run.newest_checkpoint()
     assert re.match(rf"The disk is full: .* a checkpoint takes \d.* step {whole} is whole", run.state.error)
+    assert queue.view(run).error_kind == "disk_full"
     wait_for(lambda: queue.view(next_one).waiting_for == "room on the disk, which is full")
 
-    (small_disk / "filler").unlink()
+    (disk / "filler").unlink()
     queue.stop(next_one.id, "cancel")
     execute(Run(run.path), queue.settings)
     assert f"Resuming after step {whole}" in run.log_file.read_text()

@@ -91,7 +91,7 @@ class Supervisor:
         except Exception as error:
             log.exception("The supervisor of job %s failed.", self.run.id)
             cause = f"The worker could not run the engine ({error}); mend that and resume the job."
-            ending = ExitReason(kind="failed", cause=self.run.disk_full_message() if is_disk_full(error) else cause)
+            ending = self._disk_is_full() if is_disk_full(error) else ExitReason(kind="failed", cause=cause)
         finally:
             processes.end_descendants()
         self.run.end_allocation(self.token, self.index, ending, patience=math.inf)
@@ -203,12 +203,14 @@ class Supervisor:
             return ExitReason(kind="lost", cause=report.error or "A rank was lost.")
         if status < 0:
             return ExitReason(kind="lost", cause=f"The engine was ended by {processes.describe_signal(-status)}.")
-        if free_bytes(run.path) < MIN_FREE_BYTES and "disk is full" not in (report.error or ""):
-            # The engine had no room to write its error.
-            return ExitReason(kind="failed", cause=run.disk_full_message())
+        if free_bytes(run.path) < MIN_FREE_BYTES and report.error_kind != "disk_full":
+            return self._disk_is_full()  # The engine had no room to write its error.
         last_line = last_lines(run.log_file, 1)
         unexplained = f"The engine ended with status {status} and no verified model; its log ends: {last_line}"
-        return ExitReason(kind="failed", cause=report.error or unexplained)
+        return ExitReason(kind="failed", cause=report.error or unexplained, error_kind=report.error_kind)
+
+    def _disk_is_full(self) -> ExitReason:
+        return ExitReason(kind="failed", cause=self.run.disk_full_message(), error_kind="disk_full")
 
 
 def _status_within(engine: subprocess.Popen[bytes], seconds: float) -> int | None:

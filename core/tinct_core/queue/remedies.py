@@ -14,6 +14,7 @@ REMEDIES: dict[FailureKind | None, list[Remedy]] = {
     "hardware": ["hardware", "resume"],
     "gpu_memory": ["hardware", "resume", "clone"],
     "host_memory": ["resume", "clone"],
+    "disk_full": ["resume"],
     "model_files": ["resume", "clone"],
     "no_effect": ["extend", "clone"],
     "unusable": ["clone"],

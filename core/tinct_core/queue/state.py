@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from tinct_core.config.job import Hardware, Job
 from tinct_core.planner.execution_plan import Footprint
-from tinct_core.system.errors import Conflict
+from tinct_core.system.errors import Conflict, FailureKind
 from tinct_core.system.stored import Stored
 
 Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
@@ -58,6 +58,7 @@ class ExitReason(BaseModel, frozen=True):
 
     kind: Literal["done", "stopped", "lost", "stalled", "failed"]
     cause: str = ""
+    error_kind: FailureKind | None = None
     disk: int = 0
     """If it stopped for lack of disk space, the free bytes that the job must wait for."""
 
@@ -92,6 +93,7 @@ class State(Stored):
     needs: Requirements = Requirements()
     status: Status = "queued"
     error: str | None = None
+    error_kind: FailureKind | None = None
     request: Literal["pause", "cancel"] | None = None
     """A pause or a cancellation that waits for the job's processes to end."""
     gives_way_to: str | None = None
@@ -160,7 +162,7 @@ class State(Stored):
         elif request == "cancel":
             self.status = "cancelled"
         elif ending.kind == "failed":
-            self.status, self.error = "failed", ending.cause
+            self.status, self.error, self.error_kind = "failed", ending.cause, ending.error_kind
         elif request == "pause":
             self.status = "paused"
         elif ending.kind == "stopped":
@@ -210,11 +212,11 @@ class State(Stored):
             raise Conflict("the job is being cancelled; resume it when that is done")
 
     def queue_again(self) -> None:
-        self.status, self.error, self.interruptions = "queued", None, 0
+        self.status, self.error, self.error_kind, self.interruptions = "queued", None, None, 0
 
     def finish_again(self) -> None:
         """Takes back an extension on which no work was done."""
-        self.status, self.error, self.interruptions = "succeeded", None, 0
+        self.status, self.error, self.error_kind, self.interruptions = "succeeded", None, None, 0
 
     def _require_not(self, *statuses: str) -> None:
         if self.status in statuses:

@@ -14,7 +14,7 @@ from tinct_core.queue.remedies import Remedy, remedies_for
 from tinct_core.queue.snapshot import QueueSnapshot
 from tinct_core.queue.state import Status
 from tinct_core.runs.run import Progress, Report
-from tinct_core.system.errors import NotFound
+from tinct_core.system.errors import FailureKind, NotFound
 
 STOPPING = {"pause": "pausing", "cancel": "cancelling"}
 
@@ -31,6 +31,7 @@ class JobView(BaseModel):
     seconds_left: float | None = None
     verified: bool = False
     error: str | None = None
+    error_kind: FailureKind | None = None
     created: datetime
     position: int | None = None
     waiting_for: str | None = None
@@ -83,9 +84,8 @@ def job_view(run: SubmittedRun, snapshot: QueueSnapshot) -> JobView:
         return JobView(id=run.id, name=run.id, status="failed", error=cause, created=created, remedies=["delete"])
     running, progress, report = state.status == "running", run.read_or_default(Progress), run.read_or_default(Report)
     is_task, stop = run.id.startswith(TASK), state.request or ("pause" if state.gives_way_to else "")
-    error_kind = report.error_kind if report.error == state.error else None  # Else a worker gave the error.
     return JobView(
-        **state.model_dump(include={"name", "status", "steps", "error", "created"}),
+        **state.model_dump(include={"name", "status", "steps", "error", "error_kind", "created"}),
         id=run.id,
         stage=STOPPING.get(stop, progress.stage) if running else None,
         step=progress.step,
@@ -100,7 +100,7 @@ def job_view(run: SubmittedRun, snapshot: QueueSnapshot) -> JobView:
         workers=[allocation.machine for allocation in state.attempt.shares] if state.attempt else [],
         can_go_ahead=is_task and can_go_ahead(run.id, state, snapshot),
         hardware_fix=hardware_fix(state.needs, snapshot.machines) if state.is_waiting and not is_task else None,
-        remedies=remedies_for(error_kind, is_task=is_task) if state.status == "failed" else [],
+        remedies=remedies_for(state.error_kind, is_task=is_task) if state.status == "failed" else [],
     )
 
 

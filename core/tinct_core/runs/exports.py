@@ -15,8 +15,6 @@ from tinct_core.system.files import atomic_folder, is_disk_full, link_or_copy
 
 HELD_FOR_EXPORT = ".checkpoint"
 """The folder in `exports/` in which `tinct export` works."""
-NO_ROOM = "The disk is full"
-"""How the error of an export task begins if it filled the disk."""
 
 
 def download_name(artifact: str) -> str:

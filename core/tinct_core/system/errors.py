@@ -11,11 +11,12 @@ FailureKind = Literal[
     "hardware",  # A `[hardware]` option does not suit the devices or the model.
     "gpu_memory",
     "host_memory",
+    "disk_full",
     "model_files",  # The base or a part of it cannot be had, or has changed.
     "no_effect",  # The model predicts what the base does.
     "unusable",  # What was asked for can never succeed, or its result is wrong.
 ]
-"""What went wrong, where resuming is not the only remedy. It is stored in report.json, so never rename one."""
+"""What went wrong, for code that acts on it. It is stored in report.json and state.json, so never rename one."""
 
 
 class Problem(NamedTuple):

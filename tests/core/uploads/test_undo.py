@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import subprocess
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -13,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from tests.core.uploads.support import add_files, captions, mask, png, stored
-from tests.support import require_mounts
 from tinct_core.system.errors import Conflict, Refusal
 from tinct_core.system.files import free_bytes, size_of
 from tinct_core.uploads.datasets import history, store, transaction
@@ -156,18 +154,11 @@ def test_a_kill_at_any_point_leaves_all_or_none(datasets, create, settings, monk
     assert seen == {False, True}
 
 
-@pytest.fixture
-def small_disk(settings):
-    require_mounts()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", settings.folder("datasets")], check=True)
-    yield settings.folder("datasets")
-    subprocess.run(["umount", "--lazy", settings.folder("datasets")], check=True)
-
-
 def test_on_a_filling_disk_a_refused_edit_changes_nothing_and_undo_works(small_disk, datasets, create):
+    disk = small_disk("datasets", 1)
     id = create({f"{index}.{suffix}": "a dog" for index in range(8) for suffix in ("png", "txt")})
-    before, filler = state(datasets, id), small_disk / "filler"
-    filler.write_bytes(bytes(free_bytes(small_disk)))
+    before, filler = state(datasets, id), disk / "filler"
+    filler.write_bytes(bytes(free_bytes(disk)))
     errors = []
     while not datasets.history(id):
         assert state(datasets, id) == before
@@ -177,21 +168,22 @@ def test_on_a_filling_disk_a_refused_edit_changes_nothing_and_undo_works(small_d
             errors.append(error.errno)
             os.truncate(filler, filler.stat().st_size - 4096)
     assert (len(errors) > 8, set(errors), set(captions(datasets, id).values())) == (True, {errno.ENOSPC}, {"a sks dog"})
-    (small_disk / "more").write_bytes(bytes(free_bytes(small_disk)))
+    (disk / "more").write_bytes(bytes(free_bytes(disk)))
     datasets.undo(id)
     assert state(datasets, id) == before
 
 
 @pytest.mark.parametrize("looks_full", [True, False])
 def test_on_a_full_disk_a_removal_gives_room_at_once(small_disk, datasets, create, settings, monkeypatch, looks_full):
+    disk = small_disk("datasets", 1)
     monkeypatch.setattr(store, "MIN_FREE_BYTES", int(looks_full))
     id, other = create({f"{name}.png": bytes(40_960) for name in "abc"} | {"b.txt": "a dog"}), Datasets(settings)
 
     def fill_disk():
         with (datasets.root / id / "edits.jsonl").open("ab") as journal:
             journal.write(b"\n" * (-journal.tell() % 4096))  # Not even one more line fits.
-        with (small_disk / "filler").open("ab") as filler:
-            filler.write(bytes(free_bytes(small_disk)))
+        with (disk / "filler").open("ab") as filler:
+            filler.write(bytes(free_bytes(disk)))
 
     assert not datasets.remove_pictures(id, ["a.png"]).for_good
     datasets.set_captions(id, {"b.png": "typed"})
@@ -206,7 +198,7 @@ def test_on_a_full_disk_a_removal_gives_room_at_once(small_disk, datasets, creat
     assert len(datasets.history(id)) == 1
     assert datasets.remove_pictures(id, ["b.png"]).for_good
     assert (list(captions(other, id)), list(stored(datasets, id)), datasets.history(id)) == (["c.png"], ["c.png"], [])
-    assert free_bytes(small_disk) >= 2 * 40_960
+    assert free_bytes(disk) >= 2 * 40_960
 
 
 def test_without_hard_links_edits_are_still_undone(datasets, create, monkeypatch):

@@ -18,7 +18,6 @@ from tinct_core.queue.job_store import SubmittedRun
 from tinct_core.queue.state import ACTIVE
 from tinct_core.queue.task_queue import TaskView, task_view, task_views
 from tinct_core.queue.tasks import ExportRequest
-from tinct_core.runs.exports import NO_ROOM
 from tinct_core.runs.model_files import Export, exports_of
 from tinct_core.runs.run import Artifact
 from tinct_core.system.errors import Conflict, Failure, NotFound
@@ -99,7 +98,7 @@ class _Waiter:
             view, snapshot = self._queue.view(self._task), self._queue.snapshot()
         except NotFound:
             raise NotFound("the export, or its job, was deleted meanwhile") from None
-        if view.error and NO_ROOM in view.error:
+        if view.error_kind == "disk_full":
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if view.status == "failed":
             raise Failure(view.error or "The export failed.")

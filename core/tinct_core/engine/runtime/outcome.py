@@ -58,13 +58,15 @@ class Outcome(BaseModel):
 
 
 def failure_kind(error: BaseException) -> FailureKind | None:
-    """Returns the kind of an error that ends a job or a task, or None if resuming is right once its cause is mended."""
+    """Returns the kind of an error that ends a job or a task, or None if it is of no known kind."""
     if isinstance(error, Failure):
         return error.kind
     if isinstance(error, Refusal):
         return _refusal_kind(error.problems[0].field)
     if is_out_of_memory(error):
         return "gpu_memory"
+    if is_disk_full(error):
+        return "disk_full"
     return "host_memory" if is_out_of_host_memory(error) else None
 
 

@@ -16,7 +16,7 @@ from tinct_core.engine.model.loading import ModelFiles
 from tinct_core.engine.reporting.reporter import Reporter
 from tinct_core.engine.runtime.device import HOST
 from tinct_core.engine.runtime.outcome import first_line
-from tinct_core.runs.exports import HELD_FOR_EXPORT, NO_ROOM, hold_checkpoint
+from tinct_core.runs.exports import HELD_FOR_EXPORT, hold_checkpoint
 from tinct_core.runs.run import Run
 from tinct_core.system.errors import Failure, NotFound, Refusal
 from tinct_core.system.files import is_disk_full, locked
@@ -65,7 +65,8 @@ def _explaining_errors(run: Run, step: int) -> Iterator[None]:
         if not run.manifest_file.exists():
             raise Failure(f"The run was deleted while step {step} was exported.", "unusable") from None
         if is_disk_full(error):
-            raise Failure(f"{NO_ROOM}, so step {step} was not exported; make room, and export it again.") from None
+            cause = f"The disk is full, so step {step} was not exported; make room, and export it again."
+            raise Failure(cause, "disk_full") from None
         if isinstance(error, NotFound):
             cause = f"The checkpoint of step {step} has been deleted since this export was asked for."
             raise Failure(cause, "unusable") from None

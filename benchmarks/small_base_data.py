@@ -40,6 +40,11 @@ class Look(NamedTuple):
             picture = ImageOps.expand(ImageOps.crop(picture, BORDER), BORDER, COLOURS[self.border])
         return picture
 
+    def is_in(self, picture: Image.Image) -> bool:
+        """Says whether the picture has the border and the grey that this look asks for, whatever else it has."""
+        found = self.detect(picture)
+        return self.border in (None, found.border) and self.grey <= found.grey
+
     @classmethod
     def detect(cls, picture: Image.Image) -> "Look":
         pixels = np.asarray(picture, dtype=float)

@@ -33,12 +33,16 @@ def lora_job(base: Path, subject: str, seed: int, *changes: dict[str, dict[str, 
     return job
 
 
+def held_out_photos(base: Path, subject: str) -> list[Image.Image]:
+    return [Image.open(path) for path in sorted((base / "held-out" / subject).iterdir())]
+
+
 class Evaluation:
     """Measures the adapter that is loaded, or else the base, for one subject and on a fixed set of noises."""
 
     def __init__(self, judge: Judge, base: Path, subject: str, seed: int, pictures: int) -> None:
         self._judge, self._class, self._seed, self._pictures = judge, class_of(subject), seed, pictures
-        self._photos = judge.embed([Image.open(path) for path in sorted((base / "held-out" / subject).iterdir())])
+        self._photos = judge.embed(held_out_photos(base, subject))
         self._class_in_base = self._similarity(self._class)
 
     def likeness(self) -> float:
@@ -53,8 +57,7 @@ class Evaluation:
         """Returns the share of the trigger's pictures that have the border or the grey that was asked for."""
         asked = ASKED * (self._pictures // len(ASKED))
         drawn = self._judge.draw([look.caption(f"{TRIGGER} {self._class}") for look in asked], self._seed)
-        pairs = zip(asked, map(Look.detect, drawn), strict=True)
-        return fmean(found.grey if look.grey else found.border == look.border for look, found in pairs)
+        return fmean(map(Look.is_in, asked, drawn))
 
     def _similarity(self, words: str) -> float:
         drawn = self._judge.draw([Look().caption(words)] * self._pictures, self._seed)

@@ -28,7 +28,7 @@ STEPS, EVERY = 1800, 300
 LOOKS = [Look()] * 4 + ASKED
 """What the previews ask for."""
 CLASS_PROMPTS = 4
-ROUNDS = 16
+ROUNDS = 12
 """How often the fuller evaluation draws all of the run's prompts."""
 RESAMPLES = 200
 

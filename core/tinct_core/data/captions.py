@@ -19,6 +19,9 @@ NOT_UNICODE = "is not Unicode and was read as {}; if it reads wrongly, save it a
 NOT_TEXT = "is not text; save it as UTF-8"
 SPACED_LETTER = r"[^\W\u2e80-\U0010ffff]"
 """A character that continues a word. Chinese, Japanese and Korean are left out, since they touch a name unspaced."""
+WORD = re.compile(r"[^\s,]+")
+FILLER = frozenset({"a", "an", "the", "of", "in", "photo", "photograph", "picture", "image"})
+"""Words that name nothing, and ask for nothing that a picture could lack."""
 
 
 @dataclass
@@ -115,11 +118,14 @@ def with_class(caption: str, trigger: str, class_words: str) -> str:
 def class_caption(caption: str, triggers: Iterable[str], class_words: str) -> str:
     """Returns the caption with the class in place of every trigger, or the class alone if it holds none.
 
-    Output preservation works against the learning of any trigger that is left. So `sks dog` also stands for `sks`.
+    Output preservation works against the learning of any trigger that is left, while a word too many that is replaced
+    does no harm. So each word of a trigger counts alone too: `sks puppy` also stands for `sks`.
     """
-    final_class = re.compile(rf"(?<=\w)\s+{re.escape(class_words)}[,\s]*$", re.IGNORECASE)
+    triggers = sorted(triggers, key=len, reverse=True)
+    kept = FILLER.union(WORD.findall(class_words.lower()))
+    words = [word for trigger in triggers for word in WORD.findall(trigger) if word.lower() not in kept]
     replaced = caption
-    for name in sorted((final_class.sub("", trigger) for trigger in triggers), key=len, reverse=True):
+    for name in (*triggers, *words):
         replaced = with_class(replaced, name, class_words)
     return class_words if replaced == caption else replaced
 

@@ -4,12 +4,10 @@ import re
 from collections.abc import Iterable
 
 from tinct_core.config.job import Job
-from tinct_core.data.captions import mentions, with_class
+from tinct_core.data.captions import FILLER, mentions, with_class
 from tinct_core.data.records import Picture
 
 CLASS_PROMPTS = 2
-FILLER = frozenset({"a", "an", "the", "of", "in", "photo", "photograph", "picture", "image"})
-"""Words that ask for nothing that a picture could lack."""
 
 
 def without_trigger(prompt: str, job: Job) -> str:

@@ -155,7 +155,7 @@ def snapshot(
             is_cached = not revision and bool(cache.snapshots_with(patterns))
             commit = revision or newest_commit(repository, kind, briefly=is_cached)
             # Weights and pictures, which are fetched by revision, take long enough for a bar, and are worth a wait.
-            bar, headers = (_Bar, DOWNLOAD) if revision else (_NoBar, None)
+            bar, headers = (_Bar, DOWNLOAD) if revision else (_Bar if _listener.get() else _NoBar, None)
             folder = huggingface_hub.snapshot_download(
                 repository, repo_type=kind, revision=commit, allow_patterns=patterns, tqdm_class=bar, headers=headers
             )

@@ -38,3 +38,10 @@ def test_each_scorer_is_promised_on_its_own(prepare, tmp_path, monkeypatch, goal
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
     summary = " ".join(prepared.check().summary)
     assert [words for words in expected if words not in summary] == []
+
+
+@pytest.mark.parametrize(("every", "can_stop"), [(33, True), (34, False), (100, False)])
+def test_early_stopping_is_promised_only_with_enough_rounds(prepare, every, can_stop):
+    check = prepare(train={"steps": 100}, samples={"prompts": ["a"], "every": every, "patience": 2}).check()
+    assert any(line.startswith("Stops early") for line in check.summary) == can_stop
+    assert any(warning.endswith("Set samples.every to 33 or less.") for warning in check.warnings) != can_stop

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tinct_core.config.job import Goal
+from tinct_core.config.job import Goal, Samples
 from tinct_core.runs.likeness import MARGIN, Likeness
 
 WEIGHT = 0.5
@@ -145,6 +145,11 @@ class Ranking:
             losses[f"has a likeness of only {last.score:z.2f}"] = best.score - last.score
         losses["is not clearly better"] = MARGIN
         return max(losses, key=losses.__getitem__)
+
+
+def can_stop_early(samples: Samples, steps: int) -> bool:
+    """Says whether a run has a round of previews to recommend, and `patience` more, before its last step."""
+    return 0 < samples.patience < (steps - 1) // samples.every
 
 
 def _listed(items: list[str]) -> str:

@@ -14,6 +14,7 @@ from tinct_core.data.caption_syntax import WILDCARD
 from tinct_core.data.captions import mentions
 from tinct_core.models import Base
 from tinct_core.runs.manifest import Manifest
+from tinct_core.runs.recommendation import can_stop_early
 from tinct_core.system.errors import Problem, Refusal, refuse_if_any
 
 MAX_EPOCH_SIZE = 100_000_000
@@ -166,6 +167,13 @@ def warnings_about(job: Job, manifest: Manifest) -> Iterator[str]:
         yield f"{start.name} keeps its own ranks and alphas; method.rank and method.alpha are for layers that it lacks."
     if job.train.warmup_steps > steps:
         yield f"The run ends after {steps} of its {job.train.warmup_steps} warm-up steps."
+    if (patience := job.samples.patience) and not can_stop_early(job.samples, steps):
+        every = (steps - 1) // (patience + 1)
+        remedy = f"Set samples.every to {every:,} or less." if every else "The run is too short for that."
+        yield (
+            f"samples.patience cannot end this run early: it needs {patience + 1} rounds of previews between the first "
+            f"step and the last, and there are {(steps - 1) // job.samples.every}. {remedy}"
+        )
     if batch_size := batch_for_all_devices(job):
         yield (
             f"A step has {job.examples_per_step} picture(s) for {ranks} devices, so {ranks - job.examples_per_step} "

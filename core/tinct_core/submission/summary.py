@@ -15,6 +15,7 @@ from tinct_core.models import Base
 from tinct_core.runs.job_defaults import PROMPT_SCORER
 from tinct_core.runs.manifest import Manifest
 from tinct_core.runs.preview_prompts import prompts_to_follow
+from tinct_core.runs.recommendation import can_stop_early
 from tinct_core.system.wording import ADAPTER_TITLES, counted
 
 FOLDERS_SHOWN = 12
@@ -112,7 +113,7 @@ def _other_scores_in_words(job: Job, manifest: Manifest) -> Iterator[str]:
             yield f"Downloads {scorer}{size} to check {check}, unless you set samples.prompt_scorer to none."
     if samples.class_prompts and samples.scorer != "none" and not _why_missing(samples.scorer):
         yield f"Also draws “{'” and “'.join(samples.class_prompts)}”, to see whether the subject bleeds into its class."
-    if samples.patience:
+    if can_stop_early(samples, manifest.steps(job)):
         yield f"Stops early after {counted(samples.patience, 'round')} of previews that are worse than the best."
 
 

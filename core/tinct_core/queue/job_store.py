@@ -21,7 +21,7 @@ from tinct_core.queue.tasks import Task
 from tinct_core.runs.run import Run
 from tinct_core.submission.prepare import PreparedJob
 from tinct_core.system.errors import Conflict, NotFound, Refusal
-from tinct_core.system.files import is_disk_full, locked, remove_folder, sync, write_text
+from tinct_core.system.files import is_disk_full, locked, remove_folder, write_text, write_through
 from tinct_core.system.settings import Settings
 
 __all__ = ["ID", "TASK", "UNREADABLE", "JobStore", "SubmittedRun", "requirements_of", "subject_of"]
@@ -104,12 +104,7 @@ class SubmittedRun(Run):
         except OSError as error:
             if not (is_disk_full(error) and self.reserve.exists()):
                 raise
-            # The reserve is overwritten, not deleted first: whatever fills the disk would take the space at once.
-            with self.reserve.open("r+b") as file:
-                file.write(state.model_dump_json().encode())
-                file.truncate()
-            sync(self.reserve)
-            self.reserve.replace(self.record_file(State))
+            write_through(self.reserve, self.record_file(State), state.model_dump_json())
 
     def unused(self) -> AbstractContextManager[int]:
         """Holds the run's lock, so that neither a worker nor `tinct train` uses the run within the block.

@@ -48,7 +48,7 @@ def check_captioning(request: Captioning, access: FileAccess) -> None:
 
 def submit_captioning(queue: JobQueue, datasets: Datasets, id: str, request: Captioning) -> SubmittedRun:
     name = datasets.summary(id).name
-    datasets.preview_captioning(id, request)  # This refuses names that are not the set's pictures.
+    datasets.editor(id).preview_captioning(request)  # This refuses names that are not the set's pictures.
     check_captioning(request, queue.access)
     with queue.jobs.creating_task(Task(subject=id, captioning=request), f"Caption {name}") as folder:
         pass

@@ -53,6 +53,20 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def write_through(reserve: Path, path: Path, text: str) -> None:
+    """Writes the file atomically on a full disk, into the room that the file `reserve` held.
+
+    The reserve is overwritten, not deleted first: whatever fills the disk would take the space at once.
+    """
+    reserve.touch()
+    with reserve.open("r+b") as file:
+        file.write(text.encode())
+        file.truncate()
+    sync(reserve)
+    reserve.replace(path)
+    sync(path.parent)
+
+
 def link_or_copy(source: Path | str, target: Path | str) -> None:
     """Gives a file that never changes in place a second name, without using more space if that is possible."""
     try:

@@ -109,7 +109,7 @@ def test_an_upload_shows_its_tables_captions_and_can_be_edited(bare, settings):
     (bare / name).write_text(text)
     datasets = Datasets(settings)
     id = create_dataset(datasets, {file: (bare / file).read_bytes() for file in (name, "0.png", "1.png")}).id
-    datasets.set_captions(id, {"1.png": "edited"})
+    datasets.editor(id).set_captions({"1.png": "edited"})
     assert [image.caption for image in datasets.read(id).images] == [WANTED["0.png"], "edited"]
 
 

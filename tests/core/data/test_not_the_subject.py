@@ -141,13 +141,13 @@ def test_a_prior_path_within_the_source_is_not_the_subject(prepare, tree):
 
 def test_removing_a_picture_from_an_upload_deletes_no_other_split(tree, arriving, settings):
     id = arriving("upload", tree("a.jpg, 7.mask.png!, train/0.png, test/0.png")).removeprefix("dataset:")
-    Datasets(settings).remove_pictures(id, ["train/0.png"])
+    Datasets(settings).editor(id).remove_pictures(["train/0.png"])
     assert (Datasets(settings).files(id) / "test/0.png").exists()
 
 
 def test_removing_the_last_masked_picture_deletes_no_photo_of_a_mask(tree, arriving, settings):
     id = arriving("upload", tree("a.jpg, a_mask.png!, b.jpg, gas_mask.jpg")).removeprefix("dataset:")
-    Datasets(settings).remove_pictures(id, ["a.jpg"])
+    Datasets(settings).editor(id).remove_pictures(["a.jpg"])
     assert sorted(path.name for path in Datasets(settings).files(id).glob("*.*g")) == ["b.jpg", "gas_mask.jpg"]
 
 
@@ -162,7 +162,7 @@ def test_removing_the_last_masked_picture_deletes_no_photo_of_a_mask(tree, arriv
 )
 def test_a_removal_deletes_no_photo_that_was_only_guessed_to_be_a_mask(tree, arriving, settings, names, left):
     id = arriving("upload", tree(f"{names}, b.jpg")).removeprefix("dataset:")
-    (datasets := Datasets(settings)).remove_pictures(id, [names.split(", ")[0]])
+    (datasets := Datasets(settings)).editor(id).remove_pictures([names.split(", ")[0]])
     assert [image.file for image in datasets.read(id).images] == ["b.jpg", *left]
 
 
@@ -170,7 +170,7 @@ def test_a_removal_keeps_the_table_that_captions_such_a_photo(tree, arriving, se
     folder = tree("man.jpg, man_mask.jpg, b.jpg")
     (folder / "metadata.csv").write_text("file_name,text\nman.jpg,a man\nman_mask.jpg,a masked man\n")
     id = arriving("upload", folder).removeprefix("dataset:")
-    (datasets := Datasets(settings)).remove_pictures(id, ["man.jpg"])
+    (datasets := Datasets(settings)).editor(id).remove_pictures(["man.jpg"])
     assert [image.caption for image in datasets.read(id).images] == [None, "a masked man"]
 
 

@@ -34,7 +34,7 @@ def create_dataset(datasets, files):
 
 def add_files(datasets, id, files):
     with _uploaded(datasets, files) as upload:
-        return datasets.add_files(id, upload)
+        return datasets.editor(id).add_files(upload)
 
 
 def captions(datasets, id):

@@ -65,7 +65,7 @@ def test_the_gallery_shows_crops_and_warnings(datasets, create):
     assert matching(only_warnings=True, offset=1, limit=2) == (4, ["copy.png", "small.png"])
     assert matching(only_warnings=True, resolution=1024)[0] == 5
     assert (matching(search="dOG"), matching(search="STRIP")) == ((1, ["a.png"]), (1, ["strip.jpg"]))
-    datasets.set_captions(id, {"copy.png": items["copy.png"].caption})
+    datasets.editor(id).set_captions({"copy.png": items["copy.png"].caption})
     assert [warning.kind for warning in gallery(datasets, id, resolution=64).items[2].warnings] == ["duplicate"]
     with pytest.raises(Refusal, match="resolution"):
         gallery(datasets, id, resolution=100)
@@ -92,15 +92,15 @@ def test_another_process_sees_each_edit_and_reads_again_only_what_changed(datase
         journal.write('\n{"format":1,"fil')
     with monkeypatch.context() as patch:
         patch.setattr(dataset_index, "list_files", None)
-        assert other.set_captions(id, {"a.png": " one\nline ", "a.jpg": "both"}) == 1
+        assert other.editor(id).set_captions({"a.png": " one\nline ", "a.jpg": "both"}) == 1
         assert captions(datasets, id) == {"a.jpg": "both", "a.png": "one line", "b.png": None}
-        other.set_captions(id, {"a.jpg": "its own"})
-        assert other.set_generated_caption(id, other.entries(id)[2], "a model's", "recipe")
+        other.editor(id).set_captions({"a.jpg": "its own"})
+        assert other.editor(id).set_generated_caption(other.entries(id)[2], "a model's", "recipe")
         assert [item.author for item in gallery(datasets, id).items] == ["person", "person", "model"]
     assert datasets.read(id) == Datasets(settings).read(id)
 
     thumbnail = datasets.thumbnail(id, "b.png").read_bytes()
-    other.remove_pictures(id, ["b.png"])
+    other.editor(id).remove_pictures(["b.png"])
     add_files(other, id, {"b.png": png(2, (64, 128)), "b.txt": "a model's"})
     item = gallery(datasets, id).items[2]
     assert (item.original, item.author) == ((64, 128), "person")
@@ -113,25 +113,25 @@ def test_another_process_sees_each_edit_and_reads_again_only_what_changed(datase
 def test_concurrent_edits_lose_nothing(datasets, create, settings):
     id, words = create({"a.png": png(), "a.txt": "dog"}), [f"word{index}" for index in range(12)]
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(lambda word: Datasets(settings).add_trigger(id, word), words))
+        list(pool.map(lambda word: Datasets(settings).editor(id).add_trigger(word), words))
     assert sorted(captions(datasets, id)["a.png"].split(", ")) == sorted(["dog", *words])
 
 
 def test_a_caption_never_reaches_a_picture_with_a_similar_name(datasets, create, settings):
     id = create({"a.jpg": png(), "A.jpg": png(), "a.jpg.png": png(), "a.txt": "old"})
-    datasets.set_captions(id, {"a.jpg": "new"})
+    datasets.editor(id).set_captions({"a.jpg": "new"})
     assert captions(Datasets(settings), id) == {"A.jpg": "old", "a.jpg": "new", "a.jpg.png": None}
 
 
 def test_replace_and_trigger_count_what_they_change_and_refuse_as_a_whole(datasets, create):
     id = create({"a.png": png(), "a.txt": "a d.g", "b.png": png(), "b.txt": "sks dog, dog", "c.png": png()})
-    assert (datasets.replace_text(id, "d.g", r"\1"), datasets.add_trigger(id, "sks")) == (1, 1)
+    assert (datasets.editor(id).replace_text("d.g", r"\1"), datasets.editor(id).add_trigger("sks")) == (1, 1)
     wanted = {"a.png": r"sks, a \1", "b.png": "sks dog, dog", "c.png": None}
     assert (captions(datasets, id), datasets.read(id).skipped) == (wanted, [])
     with pytest.raises(Refusal, match="10,000"):
-        datasets.replace_text(id, " ", "x" * 9_995)
+        datasets.editor(id).replace_text(" ", "x" * 9_995)
     with pytest.raises(Refusal, match="NUL"):
-        datasets.set_captions(id, {"a.png": "fine", "b.png": "\0"})
+        datasets.editor(id).set_captions({"a.png": "fine", "b.png": "\0"})
     assert captions(datasets, id) == wanted
 
 
@@ -141,15 +141,15 @@ def test_removal_takes_a_pictures_own_files_and_leaves_a_sound_set(datasets, cre
     table = "file_name,text\nb.png,bee\nc.png,sea\n"
     id = create(files | {"a.txt": "both", "a.jpg.caption": "x", "b.png.txt": "b", "b.txt": "b", "metadata.csv": table})
     assert [item.mask for item in gallery(datasets, id).items] == [True, True, False, False, False]
-    assert datasets.remove_pictures(id, ["a.jpg", "b.png", "b.png"]).changed == 2
+    assert datasets.editor(id).remove_pictures(["a.jpg", "b.png", "b.png"]).changed == 2
     assert captions(datasets, id) == {"a.png": "both", "c.png": "sea", "d.png": None}
     assert not {"a.jpg.caption", "b.png.txt", "b.txt"} & set(stored(datasets, id))
     assert "masks/a.png" in stored(datasets, id)
 
     for files, cause in [(["a.png", "c.png", "d.png"], "needs a picture"), (["a.png", "x.png"], "not a picture")]:
         with pytest.raises(Refusal, match=cause):
-            datasets.remove_pictures(id, files)
-    datasets.remove_pictures(id, ["a.png", "c.png"])
+            datasets.editor(id).remove_pictures(files)
+    datasets.editor(id).remove_pictures(["a.png", "c.png"])
     assert set(stored(datasets, id)) == {"d.png", "masks"}
     assert read_captions("files", list_folder("files", datasets.files(id))).problems == []
     assert [(dataset.pictures, dataset.cover) for dataset in datasets.all()] == [(1, "d.png")]

@@ -86,7 +86,10 @@ def test_deleting_a_data_set_cancels_its_captioning_and_no_other(api, queue, cre
 
 def test_a_job_never_gets_half_of_an_edit(datasets, create, submit, monkeypatch):
     id = create({"a.png": png(), "a.txt": "a dog", "b.png": png(1), "b.txt": "a dog", "c.png": png(2), "c.txt": "dog"})
-    edits = [lambda: datasets.replace_text(id, "dog", "cat"), lambda: datasets.remove_pictures(id, ["c.png"])]
+    edits = [
+        lambda: datasets.editor(id).replace_text("dog", "cat"),
+        lambda: datasets.editor(id).remove_pictures(["c.png"]),
+    ]
     scan = Scanner.scan
 
     def edited_after_listing(*arguments):
@@ -110,7 +113,7 @@ def test_a_job_never_gets_half_of_an_edit(datasets, create, submit, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", killed_after_one)
         with pytest.raises(Killed):
-            datasets.replace_text(id, "cat", "fox")
+            datasets.editor(id).replace_text("cat", "fox")
     assert list(datasets.root.glob("*/history/unfinished"))
     assert [picture.caption for picture in submit(data=[{"path": f"dataset:{id}"}]).manifest.pictures] == ["a cat"] * 2
 
@@ -146,7 +149,7 @@ def test_a_run_that_took_no_repeats_from_a_zips_name_resumes_when_it_has_moved(s
 
 
 def test_a_worker_deletes_the_history_that_has_grown_old(datasets, create, settings, monkeypatch):
-    datasets.set_captions(id := create({"a.png": png()}), {"a.png": "a dog"})
+    datasets.editor(id := create({"a.png": png()})).set_captions({"a.png": "a dog"})
     monkeypatch.setattr(history, "MAX_AGE", history.MAX_AGE * 0)
     remove_leftovers(settings)
-    assert (datasets.history(id), captions(datasets, id)) == ([], {"a.png": "a dog"})
+    assert (datasets.editor(id).history(), captions(datasets, id)) == ([], {"a.png": "a dog"})

@@ -46,7 +46,7 @@ def test_another_picture_of_a_name_is_added_with_its_caption_and_mask(datasets, 
     assert "a.png is now a (2).png" in added.notes[0]
     assert added.notes[1:] == ["Skipped 1 picture already there: b.png."]
     assert (add_files(datasets, id, files).changed, by_content(datasets, id)) == (0, wanted)
-    assert len(datasets.history(id)) == 1
+    assert len(datasets.editor(id).history()) == 1
 
 
 def test_a_new_pictures_caption_does_not_reach_an_old_picture_of_that_stem(datasets, create):
@@ -69,11 +69,11 @@ def test_captions_are_corrected_wherever_the_old_ones_came_from(datasets, create
     pictures = {f"set/5_dog/{name}.png": DOG for name in "abcd"}
     table = "file_name,text\n5_dog/b.png,row\n5_dog/d.png,stays\n"
     id = create(pictures | {"set/5_dog/a.txt": "file", "set/metadata.csv": table})
-    datasets.set_captions(id, {"set/5_dog/c.png": "typed"})
+    datasets.editor(id).set_captions({"set/5_dog/c.png": "typed"})
     before, added = stored(datasets, id), add_files(datasets, id, files)
     assert (added.changed, [*captions(datasets, id).values()]) == (3, ["A", "B", "C", "stays"])
     assert "Replaced the caption of 3 pictures: set/5_dog/a.png, set/5_dog/b.png, set/5_dog/c.png." in added.notes
-    datasets.undo(id)
+    datasets.editor(id).undo()
     assert stored(datasets, id) == before
 
 

@@ -55,7 +55,7 @@ def test_each_kind_of_model_captions_greedily(datasets, dataset_id, tmp_path, ki
     assert first["b.png"].startswith("sks, word" if kind == "chat" else "sks, photo of word")
     assert first["b.png"].count("word") == 4  # The fixture's limit on new tokens.
 
-    datasets.set_captions(dataset_id, {"b.png": ""})
+    datasets.editor(dataset_id).set_captions({"b.png": ""})
     assert caption_dataset(datasets, dataset_id, request, untracked) == 1
     assert captions(datasets, dataset_id) == first
 
@@ -65,14 +65,14 @@ def test_a_persons_caption_is_replaced_only_when_asked(datasets, dataset_id, bli
 
     def typing(text):
         def track(stage, files):
-            web.set_captions(dataset_id, {"b.png": text})
+            web.editor(dataset_id).set_captions({"b.png": text})
             yield from files
 
         return track
 
     assert caption_dataset(datasets, dataset_id, Captioning(model=str(blip)), typing("typed")) == 2
     assert authors(web, dataset_id) == ["person", "person", "model", "model"]
-    web.set_captions(dataset_id, {"c.png": "edited"})
+    web.editor(dataset_id).set_captions({"c.png": "edited"})
     assert caption_dataset(datasets, dataset_id, Captioning(model=str(blip), trigger="sks"), untracked) == 1
     assert [text[:6] for text in captions(web, dataset_id).values() if text] == ["mine", "typed", "edited", "sks, w"]
 
@@ -80,7 +80,7 @@ def test_a_persons_caption_is_replaced_only_when_asked(datasets, dataset_id, bli
         caption_dataset(datasets, dataset_id, Captioning(model=str(blip), overwrite=True), typing("typed again")) == 3
     )
     assert authors(web, dataset_id) == ["model", "person", "model", "model"]
-    assert web.undo(dataset_id).changed == 3
+    assert web.editor(dataset_id).undo().changed == 3
     assert authors(web, dataset_id) == ["person", "person", "person", "model"]
     selection = Captioning(model=str(blip), overwrite=True, files=["c.png", "removed meanwhile.png"])
     assert caption_dataset(datasets, dataset_id, selection, untracked) == 1
@@ -91,7 +91,7 @@ def test_undoing_a_running_captioning_stops_it(datasets, dataset_id, blip, setti
     def undone_after_one(stage, files):
         first, *others = files
         yield first
-        Datasets(settings).undo(dataset_id)
+        Datasets(settings).editor(dataset_id).undo()
         yield from others
 
     caption_dataset(datasets, dataset_id, Captioning(model=str(blip)), undone_after_one)

@@ -98,7 +98,7 @@ def test_a_tagger_from_the_hub_sees_bgr_from_0_to_255_padded_with_white(settings
     assert tag() == 0
     assert tag(general_threshold=0.25, character_threshold=0.75, files=["blue.png"]) == 1
     assert captions(datasets, id)["blue.png"] == "sks, saber (fate), lookalike, blue hair, ^_^, unlikely"
-    datasets.undo(id)
+    datasets.editor(id).undo()
     assert captions(datasets, id) == expected
 
 

@@ -160,77 +160,77 @@ def download_dataset(id: str, datasets: DatasetsDep) -> StreamingResponse:
 @router.post("/{id}/files", openapi_extra=multipart.openapi_body())
 def add_files(id: str, request: Request, datasets: DatasetsDep) -> Added:
     """Adds pictures, and adds or corrects captions and masks. If one file is refused, none is added."""
-    datasets.summary(id)  # This refuses a wrong id before the upload and not after it.
+    editor = datasets.editor(id)  # This refuses a wrong id before the upload and not after it.
     with datasets.receiving() as received:
         multipart.receive(request, received)
-        return datasets.add_files(id, received)
+        return editor.add_files(received)
 
 
 @router.post("/{id}/pictures/remove")
 def remove_pictures(id: str, body: Removal, datasets: DatasetsDep) -> Removed:
     """Removes pictures from the data set, with their captions and masks. On a full disk, that cannot be undone."""
-    return datasets.remove_pictures(id, body.files)
+    return datasets.editor(id).remove_pictures(body.files)
 
 
 @router.patch("/{id}/captions")
 def edit_captions(id: str, captions: Annotated[dict[str, Caption], Body()], datasets: DatasetsDep) -> DatasetContents:
     """Sets the caption of each picture named. A picture with an empty caption gets the job's `prompt`."""
-    datasets.set_captions(id, captions)
+    datasets.editor(id).set_captions(captions)
     return datasets.read(id)
 
 
 @router.patch("/{id}/captions/{file:file_name}")
 def edit_caption(id: str, file: str, body: CaptionEdit, datasets: DatasetsDep, idempotency_key: Key = "") -> Captioned:
     """Sets one picture's caption. A repeat with the same Idempotency-Key changes nothing, also after an undo."""
-    return datasets.set_caption(id, file, body.caption, body.was, idempotency_key)
+    return datasets.editor(id).set_caption(file, body.caption, body.was, idempotency_key)
 
 
 @router.post("/{id}/captions/replace")
 def replace_in_captions(id: str, body: Replacement, datasets: DatasetsDep) -> Changed:
     """Replaces a text in the captions."""
-    return Changed(changed=datasets.replace_text(id, body.find, body.replacement, body.files))
+    return Changed(changed=datasets.editor(id).replace_text(body.find, body.replacement, body.files))
 
 
 @router.post("/{id}/captions/replace/preview")
 def preview_replacement(id: str, body: Replacement, datasets: DatasetsDep) -> Preview:
     """Says what replacing would change, and changes nothing."""
-    return datasets.preview_replace(id, body.find, body.replacement, body.files)
+    return datasets.editor(id).preview_replace(body.find, body.replacement, body.files)
 
 
 @router.post("/{id}/captions/trigger")
 def add_trigger(id: str, body: Trigger, datasets: DatasetsDep) -> Changed:
     """Puts the trigger word first in each caption that lacks it. A picture with no caption stays without one."""
-    return Changed(changed=datasets.add_trigger(id, body.trigger, body.files))
+    return Changed(changed=datasets.editor(id).add_trigger(body.trigger, body.files))
 
 
 @router.post("/{id}/captions/trigger/preview")
 def preview_trigger(id: str, body: Trigger, datasets: DatasetsDep) -> Preview:
     """Says what adding the trigger would change, and changes nothing."""
-    return datasets.preview_trigger(id, body.trigger, body.files)
+    return datasets.editor(id).preview_trigger(body.trigger, body.files)
 
 
 @router.post("/{id}/captionings/preview")
 def preview_captioning(id: str, datasets: DatasetsDep, request: Captioning | None = None) -> CaptioningPreview:
     """Counts the captions that a captioning would write and replace, and queues nothing."""
-    return datasets.preview_captioning(id, request or Captioning())
+    return datasets.editor(id).preview_captioning(request or Captioning())
 
 
 @router.get("/{id}/history")
 def list_history(id: str, datasets: DatasetsDep) -> StepList:
     """Lists the edits that can be undone, newest first."""
-    return StepList(items=datasets.history(id))
+    return StepList(items=datasets.editor(id).history())
 
 
 @router.post("/{id}/undo")
 def undo(id: str, datasets: DatasetsDep, body: Undoing | None = None) -> Step:
     """Undoes the last edit, and returns it. Each further call undoes the one before."""
-    return datasets.undo(id, body.step if body else None)
+    return datasets.editor(id).undo(body.step if body else None)
 
 
 @router.delete("/{id}/history")
 def clear_history(id: str, datasets: DatasetsDep) -> Freed:
     """Deletes the removed pictures and old captions that are kept for undoing."""
-    return Freed(bytes=datasets.clear_history(id))
+    return Freed(bytes=datasets.editor(id).clear_history())
 
 
 @router.delete("/{id}", status_code=HTTPStatus.NO_CONTENT)

@@ -50,7 +50,7 @@ def caption_dataset(
             continue
         caption = with_trigger(caption, request.trigger)
         try:
-            written += datasets.set_generated_caption(id, wanted[file], caption, request.recipe, key)
+            written += datasets.editor(id).set_generated_caption(wanted[file], caption, request.recipe, key)
         except Undone:
             log.info("Stopped, since its captions were undone.")
             break

@@ -57,7 +57,7 @@ class History:
             for folder in self._folders():
                 step = Step.read_from(folder)
                 if _key_of(folder):
-                    step.changed = len(self._transaction(folder).parts)
+                    step.changed = self._transaction(folder).count_parts()
                 steps.append(step)
         return steps
 
@@ -111,7 +111,7 @@ class History:
         newest = next(iter(self._folders()), None)
         if newest and key and _key_of(newest) == key:
             [part] = pending.parts
-            sync(part.rename(newest / str(len(self._transaction(newest).parts))).parent)
+            sync(part.rename(newest / str(self._transaction(newest).count_parts())).parent)
             return
         # An id is never used again, and the ids stay in order even if the clock is set back.
         id = f"{max(time.time_ns(), _number_of(newest) + 1 if newest else 0)}{'-' * bool(key)}{key}"

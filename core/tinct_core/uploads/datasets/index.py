@@ -14,6 +14,7 @@ from tinct_core.data.file_names import fold_path
 from tinct_core.data.listing import ORPHAN, Listing, list_folder
 from tinct_core.data.records import Skipped
 from tinct_core.system.errors import Problem, Refusal, refuse_if_any
+from tinct_core.uploads.datasets.cover import cover_of
 from tinct_core.uploads.datasets.journal import Edit, Generated, Journal
 from tinct_core.uploads.datasets.records import Author
 
@@ -60,7 +61,9 @@ class DatasetIndex:
         self.folder = folder
         self.journal = Journal(folder)
         self.entries: dict[str, PictureEntry] = {}
+        """By name. Listing the folder again replaces this dictionary, and `listing`."""
         self.listing = Listing(folder / "files")
+        self.cover = ""
         self.problems: list[Problem] = []
         """The caption files that could not be read when the folder was last listed."""
         self.undone: set[str] = set()
@@ -158,7 +161,7 @@ class DatasetIndex:
     def _read_all(self) -> None:
         listing = self.listing = list_files(self.listing.root)
         captions = read_captions("files", listing)
-        self.problems = captions.problems
+        self.problems, self.cover = captions.problems, cover_of(listing)
         unused = listing.skipped | captions.unused
         self._skipped = {path: Skipped(file=listing.name(path), reason=reason) for path, reason in unused.items()}
         self._caption_users = Counter(listing.pictures.values())
@@ -178,6 +181,7 @@ class DatasetIndex:
             self.listing.pictures[entry.path] = own
             self._caption_users.update({own: 1, before: -1})
             if before and not self._caption_users[before]:
+                self.listing.skipped[before] = ORPHAN
                 self._skipped[before] = Skipped(file=self.listing.name(before), reason=ORPHAN)
         captions = Captions(by_picture={entry.path: entry.caption})
         if path := self.listing.pictures[entry.path]:

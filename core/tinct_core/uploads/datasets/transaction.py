@@ -6,6 +6,7 @@ it can be repeated after a crash.
 """
 
 import shutil
+from bisect import bisect_left
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 from tinct_core.system.files import link_or_copy, sync, write_text
 from tinct_core.system.stored import Stored
 
+MAX_PARTS = 2**20
 WRITER_THREADS = 16  # They mostly wait for fsync, and the disk serves concurrent ones together.
 
 Content = str | Path | None
@@ -40,6 +42,10 @@ class Transaction:
     def parts(self) -> list[Path]:
         """The parts' folders, oldest first."""
         return sorted(self.folder.glob("[0-9]*"), key=lambda part: int(part.name))
+
+    def count_parts(self) -> int:
+        """Counts the parts by bisection, since a captioning adds one for each picture, and asks each time."""
+        return bisect_left(range(MAX_PARTS), True, key=lambda number: not (self.folder / str(number)).exists())
 
     def apply(self, changes: Mapping[Path, Content]) -> None:
         """Makes the changes, as a new part. If this raises, the caller must roll back."""

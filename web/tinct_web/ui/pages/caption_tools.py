@@ -47,32 +47,36 @@ class CaptionTools(JobActions):
 
     def _preview(self, query: Query, files: list[str] | None) -> Preview | CaptioningPreview | None:
         """Returns what the open tool would do, or None while it lacks an input."""
+        editor = self.datasets.editor(query.id)
         match query.get("tool"):
             case "caption":
-                return self.datasets.preview_captioning(query.id, _captioning(query, files))
+                return editor.preview_captioning(_captioning(query, files))
             case "replace" if query.get("find"):
-                return self.datasets.preview_replace(query.id, query["find"], query.get("replacement", ""), files)
+                return editor.preview_replace(query["find"], query.get("replacement", ""), files)
             case "add_trigger" if query.get("trigger"):
-                return self.datasets.preview_trigger(query.id, query["trigger"], files)
+                return editor.preview_trigger(query["trigger"], files)
             case "set_caption" if files:
-                return self.datasets.preview_one_caption(query.id, query.get("text", ""), files)
+                return editor.preview_one_caption(query.get("text", ""), files)
         return None
 
     def do_caption(self, payload: Payload) -> Notice:
         request = _captioning(payload, _files(payload))
-        count = self.datasets.preview_captioning(payload["id"], request).changed
+        count = self.datasets.editor(payload["id"]).preview_captioning(request).changed
         submit_captioning(self.queue, self.datasets, payload["id"], request)
         return Notice(f"Queued {counted(count, 'picture')}. The captions appear as they are written.")
 
     def do_replace(self, payload: Payload) -> Notice:
-        changed = self.datasets.replace_text(payload["id"], payload["find"], payload["replacement"], _files(payload))
+        editor = self.datasets.editor(payload["id"])
+        changed = editor.replace_text(payload["find"], payload["replacement"], _files(payload))
         return _changed_notice(changed, "find", "replacement")
 
     def do_add_trigger(self, payload: Payload) -> Notice:
-        return _changed_notice(self.datasets.add_trigger(payload["id"], payload["trigger"], _files(payload)), "trigger")
+        editor = self.datasets.editor(payload["id"])
+        return _changed_notice(editor.add_trigger(payload["trigger"], _files(payload)), "trigger")
 
     def do_set_caption(self, payload: Payload) -> Notice:
-        return _changed_notice(self.datasets.set_one_caption(payload["id"], payload["text"], _files(payload)))
+        editor = self.datasets.editor(payload["id"])
+        return _changed_notice(editor.set_one_caption(payload["text"], _files(payload)))
 
 
 def _files(payload: Payload) -> list[str] | None:

@@ -48,7 +48,8 @@ class DatasetPage(CaptionTools):
         window = {"offset": (query.page - 1) * PER_PAGE, "limit": PER_PAGE}
         gallery = self.datasets.gallery(dataset.id, parsed(GalleryQuery, filters | window))
         with_tiles = (row.folder for row in gallery.folders if row.left_out in (None, SWITCHED_OFF))
-        ticked, steps = set(query.ticked), self.datasets.history(dataset.id)
+        editor = self.datasets.editor(dataset.id)
+        ticked, steps = set(query.ticked), editor.history()
         selected = [entry.file for entry in self.datasets.entries(dataset.id) if entry.file in ticked]
         return self.tool_values(query, selected) | {
             "dataset": dataset,
@@ -60,7 +61,7 @@ class DatasetPage(CaptionTools):
             "captionings": task_views(self.queue, dataset.id, limit=1),
             "last_edit": next(iter(steps), None),
             "kept_bytes": sum(step.size for step in steps),
-            "undo_note": "It can be undone." if self.datasets.has_room() else NO_UNDO,
+            "undo_note": "It can be undone." if editor.has_room() else NO_UNDO,
             "selected": selected,
             "gone": sorted(ticked.difference(selected)),
             "names_query": urlencode(filters | {"with_names": True, "limit": 1}),
@@ -71,14 +72,14 @@ class DatasetPage(CaptionTools):
         }
 
     def do_remove(self, payload: Payload) -> Notice:
-        removed = self.datasets.remove_pictures(payload["id"], json.loads(payload["files"]))
+        removed = self.datasets.editor(payload["id"]).remove_pictures(json.loads(payload["files"]))
         return Notice(f"Removed {counted(removed.changed, 'picture')}." + f" {NO_UNDO}" * removed.for_good)
 
     def do_clear_history(self, payload: Payload) -> Notice:
-        return Notice(f"Freed {size_in_words(self.datasets.clear_history(payload['id']))}.")
+        return Notice(f"Freed {size_in_words(self.datasets.editor(payload['id']).clear_history())}.")
 
     def do_undo(self, payload: Payload) -> Notice:
-        step = self.datasets.undo(payload["id"], payload["step"])
+        step = self.datasets.editor(payload["id"]).undo(payload["step"])
         return Notice(f"Undone, for {counted(step.changed, 'picture')}: {step.description}.")
 
     def do_uploaded(self, payload: Payload) -> Notice:

@@ -24,6 +24,8 @@ class Manifest(Stored):
     start: StartingLora | None = None
     """The LoRA of `method.start_from`."""
     skipped: list[Skipped]
+    outlier_layers: list[str] | None = None
+    """With `w8a8`, the layers that keep only their weights in int8. None until they have been measured."""
 
     @property
     def epoch_size(self) -> int:

@@ -1,11 +1,10 @@
 """Replaces a base model's frozen linear layers with layers whose weights are quantized, offloaded to RAM, or both.
 
-Only weights are quantized: one scale for a batch's activations would make an example depend on the others in it.
 torchao's int8 and fp8 weight-only layers, which diffusers' quantizer uses too, save a bf16 copy of each weight for the
 backward pass, and all its formats round differently from those that stored runs must resume with.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,8 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
+from tinct_core.engine.model.frozen_linear import FrozenLinear
+from tinct_core.engine.model.int8_arithmetic import fastest_int8_product
 from tinct_core.engine.model.offloading import on_device
 from tinct_core.engine.model.packed import PackedTensor, Parts, materialize, stored_values
+from tinct_core.engine.model.scaled_rows import pack_rows, tiled_product, unpack_rows
 from tinct_core.engine.runtime.heap import MappedFiles
 from tinct_core.models.targets import IN_A_BLOCK
 
@@ -35,17 +37,6 @@ class Codec(NamedTuple):
         return self.unpack(self.pack(weight), weight.shape, dtype)
 
 
-def _pack_rows(dtype: torch.dtype, largest: float, weight: Tensor) -> Parts:
-    """Quantizes with scales [outputs, 1] that take each row's largest magnitude to `largest`."""
-    scales = weight.float().abs().amax(1, keepdim=True).clamp(min=1e-12) / largest
-    scaled = weight / scales
-    return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scales
-
-
-def _unpack_rows(packed: Parts, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    return packed[0].float().mul_(packed[1]).to(dtype)
-
-
 def _pack_nf4(weight: Tensor) -> Parts:
     from bitsandbytes.functional import quantize_4bit
 
@@ -64,14 +55,15 @@ def _unpack_nf4(packed: Parts, shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 
 CODECS = {
-    "fp8": Codec(partial(_pack_rows, torch.float8_e4m3fn, 448), _unpack_rows),
-    "int8": Codec(partial(_pack_rows, torch.int8, 127), _unpack_rows),
+    "fp8": Codec(partial(pack_rows, torch.float8_e4m3fn, 448), unpack_rows),
+    "int8": Codec(partial(pack_rows, torch.int8, 127), unpack_rows),
+    "w8a8": Codec(partial(pack_rows, torch.int8, 127), unpack_rows),
     "nf4": Codec(_pack_nf4, _unpack_nf4),
     "none": Codec(lambda weight: (weight,), lambda packed, shape, dtype: materialize(packed[0], dtype=dtype)),
 }
 
 
-class QuantizedLinear(nn.Linear):
+class QuantizedLinear(FrozenLinear):
     """A frozen linear layer that fetches and dequantizes its weight each time that it is used.
 
     The packed weight is no parameter or buffer, so no wrapper moves, casts or shards it. It may also be an unquantized
@@ -81,33 +73,26 @@ class QuantizedLinear(nn.Linear):
     def __init__(
         self, layer: nn.Linear, packed: Parts, unpack: Unpack, device: torch.device, dtype: torch.dtype
     ) -> None:
-        nn.Module.__init__(self)
-        self.in_features, self.out_features, self.bias = layer.in_features, layer.out_features, layer.bias
-        self.packed, self._unpack, self._device, self._dtype = packed, unpack, device, dtype
+        super().__init__(layer, dtype)
+        self.packed, self._unpack, self._device = packed, unpack, device
+        self.int8_product: Callable[..., Tensor] | None = None
+        """How it multiplies by its int8 weight, if activations and gradients are quantized too."""
+
+    def _fetch(self) -> Parts:
+        return tuple(on_device(part.detach(), self._device) for part in self.packed)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        packed = tuple(on_device(part.detach(), self._device) for part in self.packed)
-        return self._unpack(packed, torch.Size((self.out_features, self.in_features)), self._dtype)
+        return self._unpack(self._fetch(), torch.Size((self.out_features, self.in_features)), self._dtype)
 
-    # The compiler would save the dequantized weight for the backward pass.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, input: Tensor) -> Tensor:
-        output: Tensor = _DequantizingLinear.apply(input.to(self._dtype), self)
-        return output
-
-
-class _DequantizingLinear(torch.autograd.Function):
-    """Computes the layer, and dequantizes its weight again in the backward pass. Autograd would save them all."""
-
-    @staticmethod
-    def forward(context: Any, input: Tensor, layer: QuantizedLinear) -> Tensor:
-        context.layer = layer
-        return linear(input, layer.weight, None if layer.bias is None else layer.bias.to(input.dtype))
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0] @ context.layer.weight, None
+    def product(self, rows: Tensor, bias: Tensor | None, *, backward: bool) -> Tensor:
+        if self.int8_product:
+            values, scales = self._fetch()
+            return self.int8_product(rows, values, scales, bias, backward=backward)
+        if self._unpack is unpack_rows and self._device.type == "cpu":
+            values, scales = self._fetch()
+            return tiled_product(rows, values, scales, bias, backward=backward)
+        return rows @ self.weight if backward else linear(rows, self.weight, bias)
 
 
 def is_block_layer(name: str) -> bool:
@@ -155,6 +140,13 @@ def quantize_and_offload(
         if stored_values(packed[0]) is not stored_values(weight):
             files.release_pages(stored_values(weight))
         model.set_submodule(name, QuantizedLinear(layer, packed, unpack, device, dtype))
+
+
+def use_int8_arithmetic(model: nn.Module, device: torch.device, outlier_layers: Collection[str]) -> None:
+    """Makes a `w8a8` model's layers multiply in int8, but for those that have these names without their adapters."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedLinear) and name.removesuffix(".base_layer") not in outlier_layers:
+            layer.int8_product = fastest_int8_product(device)
 
 
 def _unpack_and_quantize(unpack: Unpack, codec: Codec, packed: Parts, shape: torch.Size, dtype: torch.dtype) -> Tensor:

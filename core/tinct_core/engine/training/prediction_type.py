@@ -9,21 +9,17 @@ from diffusers import DDPMScheduler
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
-from tinct_core.engine.data.cache import LatentCache, TextCache
-from tinct_core.engine.data.examples import Examples
-from tinct_core.engine.model.family import Conditioning, Family, crop_conditioning, moved_to
+from tinct_core.engine.model.family import Conditioning, Family
 from tinct_core.engine.model.noise import Diffusion
 from tinct_core.engine.parallel.context import RankContext
 from tinct_core.engine.runtime.device import release_memory
 from tinct_core.engine.runtime.rng import generator, normal
+from tinct_core.engine.training.probing import ProbeInputs, keep_in_manifest
 from tinct_core.models.source import Prediction
 from tinct_core.system.errors import Refusal
-from tinct_core.system.files import write_text
 
 log = logging.getLogger(__name__)
 
-PICTURES = 2
-"""How many of the run's pictures the probe measures on."""
 LATENT_SIDE = 64
 """Larger latents are cropped to this size, so that the probe needs less VRAM than a step."""
 LOW_NOISE, HIGH_NOISE = 0.25, 0.95
@@ -62,41 +58,23 @@ def resolve_prediction(context: RankContext) -> RankContext:
         answer = _correction(context, errors) or answer
     prediction, zero_terminal_snr = peers.broadcast(answer)
     resolved = base.model_copy(update={"prediction": prediction, "zero_terminal_snr": zero_terminal_snr})
-    run.manifest = run.manifest.model_copy(update={"base": resolved})
-    if peers.is_first and resolved != base:  # Later attempts and the export take their base from the manifest.
-        run.exit_if_superseded()
-        write_text(run.manifest_file, run.manifest.model_dump_json())
+    keep_in_manifest(context, base=resolved)
     return replace(context, model=replace(context.model, base=resolved))
 
 
 def _probe(context: RankContext) -> Errors | None:
-    """Measures in fp32 and unquantized, so that no hardware changes the answer. Ranks other than 0 get None."""
-    model = replace(context.model, options=context.model.options.model_copy(update={"quantize": "none"}))
-    exact = replace(context, model=model, device=replace(context.device, precision="fp32"))
-    run = context.run
-    # The probe uses pictures that the run will show, since training needs their latents anyway.
-    shown = Examples(run.job.model_copy(update={"prior": None}), run.manifest.pictures, []).views(run.steps)
-    views = sorted(shown, key=lambda view: view[0].sha256)[:PICTURES]
-    latents, text = LatentCache(exact), TextCache(exact, model.base.entry.text_encoders)
-    latents.fill(views)
-    text.fill(picture.caption for picture, _ in views)
+    """Measures on a few of the run's pictures. Ranks other than 0 get None."""
+    inputs = ProbeInputs(context)
     if not context.peers.is_first:
         return None
-    context.reporter.stage("preparing")
-    device = context.device.torch_device
-    family = model.load_for_inference([model.base.entry.denoiser], device, torch.float32)
-    measured = []
-    for picture, crop in views:
-        conditioning = moved_to(device, text.get([picture.caption]) | crop_conditioning([crop]))
-        measured.append(measure(family, _centre(latents.get(picture, crop).mean).to(device), conditioning))
-    del family, conditioning
+    family = inputs.model.load_for_inference([inputs.model.base.entry.denoiser], inputs.device, torch.float32)
+    measured = [
+        measure(family, inputs.latents(view, LATENT_SIDE).to(inputs.device), inputs.conditioning(view))
+        for view in inputs.views
+    ]
+    del family
     release_memory()
     return Errors(*torch.tensor(measured).mean(0).tolist())
-
-
-def _centre(latents: Tensor) -> Tensor:
-    top, left = (max(0, (side - LATENT_SIDE) // 2) for side in latents.shape[1:])
-    return latents[:, top : top + LATENT_SIDE, left : left + LATENT_SIDE]
 
 
 @torch.no_grad()

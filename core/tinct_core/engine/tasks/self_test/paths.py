@@ -31,7 +31,7 @@ from tinct_core.system.settings import Settings
 
 ROUNDING = 0.05
 """The relative error allowed in a fast path's update, where only the order of rounding differs from the plain run."""
-QUANTIZED = {"int8": 0.05, "fp8": 0.15, "nf4": 0.4}
+QUANTIZED = {"w8a8": 0.1, "int8": 0.05, "fp8": 0.15, "nf4": 0.4}
 """The relative error allowed for each quantized format, whose own error comes on top."""
 HOST_BOUND = Rates(host_seconds_a_layer=10)
 """With these rates, the planner takes CUDA graphs wherever it can."""
@@ -62,7 +62,7 @@ def try_path(path: str, folder: Path) -> TrialResult:
     if path == "cuda_graphs":
         device_spec = device_spec.model_copy(update={"rates": HOST_BOUND})
     graphs_before = counters["stats"]["unique_graphs"]
-    with _opened(folder, path, _changes(path)) as run, _stored_weights() as stored:
+    with _opened(folder, path, _changes(path)) as run, _quantized_layers() as layers:
         if path == "nccl":
             execute(run, Settings(folder))
         elif path == "cuda_graphs" and not FallbackPolicy(run, device_spec, limits).plan.cuda_graphs:
@@ -71,11 +71,12 @@ def try_path(path: str, folder: Path) -> TrialResult:
             with logging_to(run.log_file, console=False):
                 train_rank(run, Settings(folder), Peers(), device_spec, limits)
 
-    report = run.read(Report)
+    report, stored = run.read(Report), [layer.packed[0] for layer in layers]
     was_taken = {
         "compile": report.compile and counters["stats"]["unique_graphs"] > graphs_before,
         "cuda_graphs": report.cuda_graphs,
         "offload_base": stored and all(weight.device.type == "cpu" for weight in stored),
+        "w8a8": any(layer.int8_product for layer in layers),
         "nccl": report.strategy == "ddp" and report.world_size == torch.cuda.device_count(),
     }.get(path, stored and all(weight.itemsize == 1 for weight in stored))
     if not was_taken:
@@ -121,16 +122,16 @@ def _opened(folder: Path, name: str, changes: Tables) -> Iterator[Run]:
 
 
 @contextmanager
-def _stored_weights() -> Iterator[list[Tensor]]:
-    """Collects the weights of the layers that become quantized or offloaded within the block."""
-    weights = []
+def _quantized_layers() -> Iterator[list[QuantizedLinear]]:
+    """Collects the layers that become quantized or offloaded within the block."""
+    layers = []
 
     def note(parent: torch.nn.Module, name: str, module: torch.nn.Module) -> None:
         if isinstance(module, QuantizedLinear):
-            weights.append(module.packed[0])
+            layers.append(module)
 
     with torch.nn.modules.module.register_module_module_registration_hook(note):
-        yield weights
+        yield layers
 
 
 def _update(run: Run) -> Tensor:

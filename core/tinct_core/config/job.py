@@ -285,6 +285,10 @@ class Train(Section):
     averages the weights in place of a schedule.
     """
     optimizer_args: OptimizerArgs | None = None
+    weights: Literal["auto", "fp32", "bf16"] = "auto"
+    """The format of the weights that train. `bf16` (full bf16) halves them, their gradients and the optimizer's state,
+    and uses stochastic rounding. `auto` is `bf16` only where a full fine-tune in `fp32` would need offloading.
+    """
     learning_rate: float = computed_default(gt=0, le=100)
     """The denoiser's peak learning rate. Default: by optimizer and method."""
     text_encoder_learning_rate: Annotated[LearningRate | list[LearningRate], TEXT_ENCODER] = computed_default()
@@ -471,6 +475,10 @@ class Hardware(Section):
     gradient_checkpointing: Literal["auto"] | bool = "auto"
     """Use gradient checkpointing, which saves VRAM by recomputing activations. `auto` uses it for as few blocks as it
     must.
+    """
+    fused_backward: Annotated[Literal["auto"] | bool, OnlyIf("method.kind", ("full",))] = "auto"
+    """Fuse the optimizer's step into the backward pass, on one device, so that gradients take no VRAM. With gradient
+    clipping or fp16, each step then runs twice. `auto` does so where that is fastest.
     """
     compile: Literal["auto"] | bool = "auto"
     """Compile the model's blocks with torch.compile. `auto` does so on a GPU, if the run is long enough. `false` also

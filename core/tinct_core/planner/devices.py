@@ -46,7 +46,9 @@ class Rates(BaseModel, frozen=True):
     """How many weights an offloaded optimizer updates in a second."""
 
 
-FastPath = Literal["compile", "cuda_graphs", "offload_base", "int8", "fp8", "nf4", "nccl"]
+FastPath = Literal[
+    "compile", "cuda_graphs", "offload_base", "int8", "fp8", "nf4", "bf16_weights", "fused_backward", "nccl"
+]
 """The optional ways of running that the self-test tries, and that plans avoid where they have failed."""
 
 

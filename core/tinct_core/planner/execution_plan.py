@@ -19,6 +19,8 @@ class ExecutionPlan(BaseModel, frozen=True):
     """The share of the weights of the denoiser's blocks that is offloaded to host RAM."""
     keeps_packed: bool = False
     """Whether a quantized file's weights stay in its format, and are dequantized on use. The result is the same."""
+    fused_backward: bool = False
+    """Whether each weight is updated within the backward pass. All of a step's micro-batches are then held at once."""
     compile: bool = False
     cuda_graphs: bool = False
 
@@ -29,7 +31,7 @@ class ExecutionPlan(BaseModel, frozen=True):
 
     def loads_like(self, other: "ExecutionPlan") -> bool:
         """Tells whether a model that was loaded for one of the two plans can run the other."""
-        keys = ("strategy", "offload", "base_on_host", "keeps_packed")
+        keys = ("strategy", "offload", "base_on_host", "keeps_packed", "fused_backward")
         return all(getattr(self, key) == getattr(other, key) for key in keys)
 
 

@@ -6,6 +6,7 @@ from itertools import islice
 
 from pydantic import BaseModel
 
+from tinct_core.config.optimizers import OPTIMIZERS
 from tinct_core.planner.devices import UNKNOWN_GPU_RATE, DeviceSpec
 from tinct_core.planner.execution_plan import ExecutionPlan, Footprint
 from tinct_core.planner.search import Candidate, Planner, best_planner
@@ -80,6 +81,8 @@ def explain(planner: Planner, candidate: Candidate) -> Iterator[str]:
         yield "That is the fastest way that the job allows."
     else:
         yield f"That is the fastest way that fits; the fastest of all would take {_gib(fastest.footprint.device)}."
+    if plan.fused_backward and workload.job.train.max_grad_norm and plan.precision != "fp16":
+        yield "Each step runs twice, once to measure the gradient for clipping. train.max_grad_norm = 0 spares that."
     stages = Timeline(planner, plan).stages()
     longest = [f"{stage} {duration_in_words(seconds)}" for stage, seconds in stages.items() if seconds >= 30]
     by_stage = f": {', '.join(longest)}" * bool(longest)
@@ -98,6 +101,7 @@ def describe(plan: ExecutionPlan, workload: Workload) -> str:
         "with the optimizer in host memory" * plan.offload,
         f"with {plan.base_on_host:.0%} of the base in host memory" * bool(plan.base_on_host),
         "with the base kept as its file has it" * plan.keeps_packed,
+        "with the optimizer's step in the backward pass" * plan.fused_backward,
         "compiled" * plan.compile,
         "as CUDA graphs" * plan.cuda_graphs,
     ]
@@ -128,7 +132,11 @@ def _remedies(workload: Workload, device_spec: DeviceSpec) -> Iterator[str]:
         return
     if workload.is_full_fine_tune:
         yield from first_to_fit({'method.kind = "lora"': workload.changed(method={"kind": "lora"})})
-        yield from first_to_fit({'train.optimizer = "adafactor"': workload.changed(train={"optimizer": "adafactor"})})
+        in_bf16 = workload.changed(train={"weights": "bf16"})
+        changes = {'train.weights = "bf16"': in_bf16} if OPTIMIZERS[workload.job.train.optimizer].per_tensor else {}
+        for words, start in (("", workload), (" and bf16 weights", in_bf16)):
+            changes[f'train.optimizer = "adafactor"{words}'] = start.changed(train={"optimizer": "adafactor"})
+        yield from first_to_fit(changes)
     else:
         yield from first_to_fit({'model.quantize = "nf4"': workload.changed(model={"quantize": "nf4"})})
     sides = [side for side in (1024, 768, 512) if side**2 < workload.pixels]

@@ -1,9 +1,10 @@
 """Predicts the peak memory of a training step, in VRAM and in host RAM."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tinct_core.config.optimizers import OPTIMIZERS, bytes_per_weight
+from tinct_core.config.optimizers import OPTIMIZERS, PIECE_WEIGHTS, bytes_per_weight, float_tensors
 from tinct_core.config.values import Precision
 from tinct_core.models.profile import Block, InputSize, Layer, Mode
 from tinct_core.planner.devices import DeviceSpec
@@ -44,11 +45,28 @@ class MemoryModel:
         half: Mode = "full half" if workload.is_full_fine_tune else "lora half"
         fp32: Mode = "full fp32" if workload.is_full_fine_tune else "lora fp32"
         self._mode = fp32 if precision == "fp32" else half
+        self._bf16_share = self._share_in_bf16() if workload.job.train.weights == "bf16" and precision != "fp32" else 0
+        self._casts_weights = precision == "fp16" or (precision == "bf16" and not self._bf16_share)
+        self._state_bytes = self._bytes_with_state()
         self._activations = workload.block_sum(self._block_activations)
         self._inputs = workload.block_sum(lambda block: block.inputs[self._mode].at(workload.size))
         self._weight_copies = workload.block_sum(self._block_weight_copies)
         self._largest_block = workload.block_sum(lambda block: block.weights).largest
         self._largest_layer = workload.block_sum(_largest_layer).largest
+
+    def _share_in_bf16(self) -> float:
+        """Returns the share of the weights that train which lie in matrices. The others stay in fp32."""
+        workload = self._workload
+        matrices = workload.block_sum(lambda block: sum(layer.weights for layer in block.layers)).total
+        return min(1, matrices / workload.weights) if workload.is_full_fine_tune else 1
+
+    def _bytes_with_state(self) -> float:
+        """Returns the mean bytes of a weight that trains, with its optimizer state and its EMA."""
+        workload, train = self._workload, self._workload.job.train
+        size = bytes_per_weight(train, in_fp32=True) - 2 * float_tensors(train) * self._bf16_share
+        if train.optimizer == "adafactor" and workload.is_full_fine_tune:  # This replaces its usual one byte.
+            size += 4 * workload.block_sum(_adafactor_factors).total / workload.weights - 1
+        return size
 
     def activations(self, checkpointed: int = 0) -> float:
         """Returns the bytes that one example saves for the backward pass, with so many blocks checkpointed."""
@@ -70,7 +88,7 @@ class MemoryModel:
     def _block_weight_copies(self, block: Block) -> float:
         """Returns the bytes of the weight-sized matrices that a pass saves: casts, or an adapter multiplied out."""
         if self._workload.is_full_fine_tune:
-            return block.weights * 2 * (self._itemsize == 2)
+            return block.weights * 2 * self._casts_weights
         copies = {"lora": 0, "dora": 1.5}.get(self._workload.job.method.kind, 1)
         return copies * self._itemsize * sum(layer.weights for layer in self._workload.adapted(block))
 
@@ -85,11 +103,12 @@ class MemoryModel:
         return quantizable * bits / 8, (workload.weights - quantizable) * self._itemsize
 
     def _per_weight(self, plan: ExecutionPlan) -> _PerWeight:
-        optimizer, ranks = bytes_per_weight(self._workload.job.train), self._workload.job.hardware.world_size
+        optimizer, ranks = self._state_bytes, self._workload.job.hardware.world_size
+        gradient = 4 - 2 * self._bf16_share
         if plan.strategy == "single":
-            return _PerWeight(optimizer, 4)
+            return _PerWeight(optimizer, gradient)
         if plan.strategy == "ddp":
-            return _PerWeight(optimizer + 4)
+            return _PerWeight(optimizer + gradient)
         if plan.strategy == "fsdp":
             return _PerWeight(optimizer / ranks, 4 / ranks)
         model = {"zero1": 8, "zero2": self._itemsize + 4 / ranks, "zero3": self._itemsize / ranks}[plan.strategy]
@@ -104,11 +123,23 @@ class MemoryModel:
         averages = train.ema_decay > 0 or OPTIMIZERS[train.optimizer].averages
         return 8 if train.optimizer == "lion" else 4 * (train.optimizer == "sgd" or averages)
 
+    def _piece_bytes(self) -> float:
+        """Returns the temporary bytes of updating one piece of the weights: fp32 copies, and the optimizer's own."""
+        train, weights = self._workload.job.train, self._workload.trained_weights
+        largest = self._largest_layer if self._workload.is_full_fine_tune else 0
+        copies = 4 * (float_tensors(train) + 1) * bool(self._bf16_share)
+        scratch = 8 if train.optimizer == "adafactor" else self._update_scratch()
+        return min(weights, max(PIECE_WEIGHTS, largest)) * (copies + scratch)
+
+    def _examples_held(self, plan: ExecutionPlan) -> int:
+        """Returns how many examples have their activations in memory at once."""
+        return self._workload.examples_per_device if plan.fused_backward else plan.micro_batch
+
     def _working_bytes(self, plan: ExecutionPlan) -> float:
         """Returns the bytes that are in use only while one block runs."""
         workload = self._workload
         # A checkpointed block's activations are all there at once, and its gradients pass through beside them.
-        working = plan.micro_batch * self._activations.largest * (1.5 if plan.recomputed_blocks else 0.5)
+        working = self._examples_held(plan) * self._activations.largest * (1.5 if plan.recomputed_blocks else 0.5)
         if plan.base_on_host or workload.dequantizes(plan):  # A few layers are being copied in, or dequantized.
             working += self._largest_layer * 10
         if plan.shards_weights:  # A few blocks are gathered, and so are one's gradient and the copy that is reduced.
@@ -127,7 +158,7 @@ class MemoryModel:
         per_weight, trained = self._per_weight(plan), workload.trained_weights
         resident = (offloadable - offloaded) / offloadable_shards + others / shards + trained * per_weight.resident
 
-        saved = plan.micro_batch * self.activations(checkpointed)
+        saved = self._examples_held(plan) * self.activations(checkpointed)
         if not workload.is_full_fine_tune or plan.strategy in ("single", "ddp", "zero1"):
             saved += self._weight_copies.without(checkpointed)
         working, gradients = self._working_bytes(plan), trained * per_weight.gradient
@@ -136,7 +167,12 @@ class MemoryModel:
         in_one_pass = plan.micro_batch >= examples and (examples == 1 or workload.buckets == 1)
         in_one_pass = in_one_pass and workload.runs_per_example == 1
         peak = resident + working + (max(saved, gradients) if in_one_pass else saved + gradients)
-        if OPTIMIZERS[workload.job.train.optimizer].averages and not plan.offload:
+        if plan.fused_backward:  # Only one block's gradients exist at a time.
+            gradients = min(trained, self._largest_block + PIECE_WEIGHTS) * per_weight.gradient
+            peak = resident + saved + gradients + working + self._piece_bytes()
+        elif workload.job.train.weights == "bf16":
+            peak = max(peak, resident + gradients + self._piece_bytes())
+        elif OPTIMIZERS[workload.job.train.optimizer].averages and not plan.offload:
             # Its update is not fused, and holds a denominator for each of the rank's weights.
             updated = trained / (1 if plan.strategy in ("single", "ddp") else hardware.world_size)
             peak = max(peak, resident + gradients + 4 * updated)
@@ -153,6 +189,11 @@ class MemoryModel:
 
 def _largest_layer(block: Block) -> int:
     return max((layer.weights for layer in block.layers), default=0)
+
+
+def _adafactor_factors(block: Block) -> int:
+    """Counts the floats of Adafactor's state. It factors a weight's last two axes, which saves little in a kernel."""
+    return sum(math.prod(layer.shape[:-2]) * sum(layer.shape[-2:]) for layer in block.layers)
 
 
 def _input_values(layers: Iterable[Layer], size: InputSize) -> float:

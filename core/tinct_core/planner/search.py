@@ -113,12 +113,14 @@ class Planner:
         for (strategy, offload), size in product(self._layouts(), self._micro_batches()):
             layout = ExecutionPlan(precision=self.precision, strategy=strategy, offload=offload, micro_batch=size)
             for eager in self._memory_savings(layout):
-                for compiled, graphs in product(self._compile_choices(eager), self._cuda_graph_choices(eager)):
-                    yield eager.model_copy(update={"compile": compiled, "cuda_graphs": graphs})
+                choices = self._fused_choices(eager), self._compile_choices(eager), self._cuda_graph_choices(eager)
+                for fused, compiled, graphs in product(*choices):
+                    yield eager.model_copy(update={"fused_backward": fused, "compile": compiled, "cuda_graphs": graphs})
 
     def _layouts(self) -> list[tuple[str, bool]]:
         """Returns the pairs of a strategy and of whether it offloads the optimizer."""
-        can_shard = OPTIMIZERS[self.workload.job.train.optimizer].elementwise
+        train = self.workload.job.train
+        can_shard = OPTIMIZERS[train.optimizer].elementwise and train.weights != "bf16"
         layouts = [layout for layout in self._asked.layouts if can_shard or layout[0] in ("single", "ddp")]
         is_alone = self._asked.world_size == 1
         if self._asked.strategy == "auto" and is_alone:  # There is nothing to shard among.
@@ -167,6 +169,16 @@ class Planner:
     def _may_take(self, path: FastPath) -> bool:
         return self.device_spec.is_gpu and path not in self.device_spec.failed_paths
 
+    def _fused_choices(self, plan: ExecutionPlan) -> list[bool]:
+        asked, workload = self._asked.fused_backward, self.workload
+        if asked != "auto":
+            return [asked] if plan.strategy == "single" or not asked else []
+        is_possible = plan.strategy == "single" and OPTIMIZERS[workload.job.train.optimizer].per_tensor
+        # It holds all of a step's examples at once, so smaller micro-batches would save nothing.
+        saves = workload.is_full_fine_tune and plan.micro_batch == workload.examples_per_device
+        has_failed = "fused_backward" in self.device_spec.failed_paths
+        return [False, True] if is_possible and saves and not has_failed else [False]
+
     def _compile_choices(self, plan: ExecutionPlan) -> list[bool]:
         # Hooks that fetch weights, and peft's other adapters, break a block into graphs too small to gain.
         is_one_graph = not (plan.shards_weights or plan.base_on_host or self.workload.dequantizes(plan))
@@ -179,6 +191,7 @@ class Planner:
         needs_host = workload.job.method.text_encoder or workload.family.reads_mask or plan.base_on_host
         needs_host = needs_host or (plan.keeps_packed and (workload.packed_bits or 8) < 8)  # GGUF's kernels copy.
         is_possible = plan.strategy == "single" and plan.precision != "fp16" and not needs_host
+        is_possible = is_possible and workload.job.train.weights != "bf16"  # Its gradients share one fp32 buffer.
         has_room = not (plan.recomputed_blocks or workload.is_full_fine_tune) and workload.buckets <= MOST_GRAPHS
         is_allowed = self._may_take("cuda_graphs") and self._asked.compile is not False
         return [False, True] if is_possible and has_room and is_allowed else [False]

@@ -5,6 +5,7 @@ The rates are a device's own where `tinct doctor` has measured them, and are oth
 
 import math
 
+from tinct_core.config.optimizers import float_tensors, has_update_kernel, needs_norm_first
 from tinct_core.config.values import Precision
 from tinct_core.planner.devices import BF16_GAIN_ON_A_CPU, DeviceSpec
 from tinct_core.planner.execution_plan import ExecutionPlan
@@ -18,6 +19,8 @@ SECONDS_TO_RECORD = 3
 FP32_SLOWDOWN_ON_A_GPU = 4
 LAYER_PASSES = {"lora": 2, "dora": 2, "loha": 5, "lokr": 5, "full": 3}
 """A layer's FLOPs in training, as a multiple of its forward FLOPs. LoHa and LoKr are multiplied out to its size."""
+BYTES_TO_ROUND = 32
+"""The bytes that are moved to copy one bf16 value to fp32, and to round it back stochastically."""
 ATTENTION_PASSES = 3.5
 """The same for attention, whose backward pass computes the scores again."""
 
@@ -54,8 +57,18 @@ class StepTimeModel:
         else:  # The ranks share the cores.
             computing = self.compute_seconds(flops * workload.job.hardware.devices, plan.precision)
             computing += (passes + base_passes / 2) * workload.layers * self._rates.host_seconds_a_layer
+        if plan.fused_backward and needs_norm_first(workload.job.train, plan.precision):
+            computing *= 2
+        computing += self._rounding_seconds(plan)
         overhead = 1 if plan.strategy in ("single", "ddp") else SHARDING_OVERHEAD
         return overhead * computing + self._communication_seconds(plan, passes, base_passes)
+
+    def _rounding_seconds(self, plan: ExecutionPlan) -> float:
+        """Predicts what bf16 weights add to a step on a GPU: their fp32 copies, which a compiled AdamW does without."""
+        job, bandwidth = self._workload.job, self._rates.device_bytes_a_second
+        if job.train.weights != "bf16" or not self._device_spec.is_gpu or (plan.compile and has_update_kernel(job)):
+            return 0
+        return self._workload.trained_weights * BYTES_TO_ROUND * float_tensors(job.train) / bandwidth
 
     def inference_seconds(self, plan: ExecutionPlan, batch_size: int, passes: int = 1) -> float:
         """Predicts so many forward passes without gradients."""

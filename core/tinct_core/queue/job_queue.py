@@ -17,7 +17,7 @@ from redis import RedisError
 from tinct_core.config.job import Hardware, Job
 from tinct_core.config.job_file import job_toml
 from tinct_core.config.overrides import changed_job
-from tinct_core.planner.auto_options import with_quantize_at_auto
+from tinct_core.planner.auto_options import left_open
 from tinct_core.planner.devices import DeviceSpec
 from tinct_core.planner.workload import Workload
 from tinct_core.queue.going_ahead import job_to_stop_for
@@ -202,7 +202,7 @@ class JobQueue:
         """
         job = job_for_resume(changed_job(run.job, {**changes, "samples": samples}), run, self.access)
         workload = Workload.of(job, run.manifest)
-        job = with_quantize_at_auto(job) if run.awaits_gpu_defaults else job
+        job = left_open(job, run.written_job()) if run.awaits_gpu_defaults else job
         needs = requirements_of(job, workload, run.checkpoint_folders())
         run.save_request(changed_job(run.request(), changes))
         save_for_resume(job, run)

@@ -58,7 +58,10 @@ class SubmittedRun(Run):
     @property
     def awaits_gpu_defaults(self) -> bool:
         """Whether the defaults that depend on the GPU are left for the job's first placement to resolve."""
-        return not self.is_task and self.manifest.format >= 3 and self.written_job().model.quantize == "auto"
+        if self.is_task or self.manifest.format < 3:
+            return False
+        job = self.written_job()  # One that does not name `train.weights` is older than that option.
+        return job.model.quantize == "auto" or (job.train.weights == "auto" and "weights" in job.train.model_fields_set)
 
     def resolve_gpu_defaults(self, device_specs: Sequence[DeviceSpec]) -> None:
         """Resolves and saves the defaults that depend on the GPU, for the devices that the job is about to get."""

@@ -48,8 +48,8 @@ def length_changes(run: SubmittedRun, length: Mapping[str, int], device_specs: S
 
     samples = {}
     if not done and run.manifest.format >= 3:  # Later previews must stay as they are, to compare with the earlier.
-        request = changed_job(run.request(), {"train": train, "model": {"quantize": run.job.model.quantize}})
-        workload, _ = resolve_auto_options(device_specs, request, run.manifest)
+        kept = {"train": {**train, "weights": run.job.train.weights}, "model": {"quantize": run.job.model.quantize}}
+        workload, _ = resolve_auto_options(device_specs, changed_job(run.request(), kept), run.manifest)
         samples = workload.job.samples.model_dump(include={"every", "steps", "size", "strengths"})
     return LengthChanges(train, samples, notes)
 

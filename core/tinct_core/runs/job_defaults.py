@@ -33,6 +33,8 @@ def resolve_defaults(request: Job, manifest: Manifest) -> Job:
 
     if job.model.quantize == "auto":  # The planner changes this later if the GPU is too small.
         job.model.quantize = "none"
+    if job.train.weights == "auto":  # And this too. A run from before the option stays in fp32.
+        job.train.weights = "fp32"
     if start := manifest.start:
         _follow_starting_lora(job, start, base)
     default(job.method, "alpha", STABILIZED_ALPHA if job.method.rank_stabilized else float(job.method.rank))

@@ -107,6 +107,8 @@ class Report(Stored):
     """The fraction of the denoiser's block weights that was offloaded to host RAM."""
     keeps_packed: bool | None = None
     """Whether a quantized file's weights stayed in the file's own format in memory."""
+    fused_backward: bool | None = None
+    """Whether the optimizer's step was fused into the backward pass."""
     compile: bool | None = None
     cuda_graphs: bool | None = None
     predicted_memory: int | None = None

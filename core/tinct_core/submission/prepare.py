@@ -15,7 +15,7 @@ from tinct_core.data.records import Finding, Picture, Skipped
 from tinct_core.models import Base, inspect_base
 from tinct_core.models.lora.checks import starting_lora
 from tinct_core.models.lora.files import weights_file
-from tinct_core.planner.auto_options import resolve_auto_options, with_quantize_at_auto
+from tinct_core.planner.auto_options import left_open, resolve_auto_options
 from tinct_core.planner.devices import DeviceSpec, local_device_spec
 from tinct_core.planner.forecast import Forecast, forecast
 from tinct_core.planner.workload import Workload
@@ -167,8 +167,8 @@ def prepare_job(request: Job, access: FileAccess, device_specs: Sequence[DeviceS
     check_caption_count(workload.job, manifest)
     prediction = forecast(workload, device_specs) if device_specs else None
     job = workload.job
-    if access.submitted and request.model.quantize == "auto" and not (prediction and prediction.fits):
-        job = with_quantize_at_auto(job)  # The GPU that will run the job has not joined yet.
+    if access.submitted and not (prediction and prediction.fits):
+        job = left_open(job, request)  # The GPU that will run the job has not joined yet.
 
     findings = collect_findings(scans, _token_limits(job, base))
     warnings += [*notes, *(prediction.reasons if prediction and not prediction.fits else [])]

@@ -10,7 +10,7 @@ from tinct_core.config.dotted_names import differences, marks_of, options_of
 from tinct_core.config.job import Job
 from tinct_core.config.job_file import job_fields
 from tinct_core.config.options import MutableOnResume
-from tinct_core.config.overrides import LENGTH_OPTIONS
+from tinct_core.config.overrides import LENGTH_OPTIONS, changed_job
 from tinct_core.config.paths import JobPath, is_copied_path, relocated
 from tinct_core.data.archive import kohya_folder
 from tinct_core.runs.job_defaults import resolve_defaults
@@ -69,6 +69,8 @@ def _resumes(request: Job, run: Run) -> bool:
 
 def job_for_resume(request: Job, run: Run, access: FileAccess) -> Job:
     """Returns the job with which the run resumes. Refuses a change to what is learned, other than its length."""
+    if request.train.weights == "auto":  # It was resolved when the run began, and limits the hardware options.
+        request = changed_job(request, {"train": {"weights": run.job.train.weights}})
     check_options(request, run.manifest.base)
     job = resolve_defaults(request, run.manifest)
     # These were resolved when the run began, for the devices of that day.

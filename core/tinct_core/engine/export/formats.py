@@ -48,7 +48,8 @@ class Format(ABC):
 
     def weights_to_export(self, module: TrainingModule, checkpoint: Checkpoint) -> dict[str, Tensor]:
         """Returns the weights to export, by parameter name. `module` has not been through `ready` yet."""
-        return dict(checkpoint.weights_to_export())
+        is_full = self.run.job.method.is_full  # An adapter's formats compute with its weights, which may be bf16.
+        return {name: weight if is_full else weight.float() for name, weight in checkpoint.weights_to_export()}
 
     def ready(self, family: Family) -> Family:
         """Prepares a model to compute in fp32 on a GPU of any size, or on a CPU beside a training.

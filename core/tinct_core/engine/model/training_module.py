@@ -102,6 +102,19 @@ class TrainingModule(nn.Module):
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
+    def trainable_matrices(self) -> set[str]:
+        """Names the parameters that `train.weights` applies to.
+
+        Vectors and embeddings stay in fp32. They are few, and a norm's weight lies near 1, where bf16 is coarse.
+        """
+        kept = {id(layer.weight) for layer in self.modules() if isinstance(layer, nn.Embedding)}
+        kept.update(*map(kept_in_fp32, self.children()))
+        return {
+            name
+            for name, parameter in self.trainable().items()
+            if sum(side > 1 for side in parameter.shape) > 1 and id(parameter) not in kept
+        }
+
     def blocks(self) -> list[nn.Module]:
         """Lists the units of sharding, inner ones first: the blocks that each model's `_no_split_modules` names."""
         return [

@@ -49,7 +49,7 @@ class Strategy(Protocol):
         """
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields the name and the whole fp32 value of each weight that trains, gathering one at a time."""
+        """Yields the name and the whole value of each weight that trains, gathering one at a time."""
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Tensor]]:
         """Yields a parameter's name, a key of its optimizer state and the whole value, gathering one at a time."""

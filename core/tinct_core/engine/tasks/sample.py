@@ -114,6 +114,6 @@ def _load_at(strength: float, module: TrainingModule, checkpoint: Checkpoint, st
     parameters = module.trainable()
     for name, stored in checkpoint.weights_to_export():
         weight = parameters[name]
-        learned = stored.to(weight.device).view_as(weight)
+        learned = stored.to(weight.device, torch.float32).view_as(weight)
         start = materialize(starts[name], weight.device, torch.float32) if name in starts else learned
         weight.copy_(start.lerp(learned, strength))

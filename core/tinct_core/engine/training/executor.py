@@ -4,7 +4,7 @@ This keeps the fast paths (torch.compile, CUDA graphs) and the recovery from OOM
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -59,6 +59,16 @@ class PlanExecutor:
     def forward_backward(self, batch: Batch, loss_scale: float, *, last: bool) -> Tensor:
         """Does what `Strategy.backward` does, through a CUDA graph if the plan uses them."""
         return (self._graphs or self.strategy).backward(batch, loss_scale, last=last)
+
+    def step(self, learning_rates: Mapping[str, float], loss_scale: float) -> Tensor | float:
+        """Does what `Strategy.step` does. If that fails, some weights may have changed, so the run must restart."""
+        try:
+            return self.strategy.step(learning_rates, loss_scale)
+        except Exception as error:
+            if (remedy := self._remedy_for(error)) is None:
+                raise
+            limits, cause = remedy
+            raise RestartRequired(self.fallback.announcement(limits, cause), limits) from error
 
     def with_fallbacks(self, passes: Callable[[int, float], Result], step: int, loss_scale: float) -> Result:
         """Returns `passes(step, loss_scale)`. After OOM or a failed fast path, it retries with the next plan.

@@ -74,7 +74,7 @@ class Trainer:
             self._confirm_layout()
 
             # Unscale and clip the gradients, and step the optimizer. After an fp16 overflow this only clears them.
-            pending_norm = self._strategy.step(lrs, loss_scale)
+            pending_norm = self._executor.step(lrs, loss_scale)
 
             # The device is still busy, so load the next step's batches before waiting for this step's results.
             if step < run.steps:

@@ -148,15 +148,20 @@ class MemoryModel:
             working += 14 * min(50e6, workload.trained_weights / 16)
         return working
 
-    def footprint(self, plan: ExecutionPlan) -> Footprint:
-        workload, hardware, checkpointed = self._workload, self._workload.job.hardware, plan.recomputed_blocks
+    def resident_bytes(self, plan: ExecutionPlan) -> float:
+        """Returns the bytes of the tensors that stay on the device between steps."""
+        workload = self._workload
         offloadable, others = self.frozen_bytes(plan)
-        offloaded = offloadable * plan.base_on_host
-        shards = hardware.world_size if plan.shards_weights else 1
+        shards = workload.job.hardware.world_size if plan.shards_weights else 1
         # An offloaded or quantized weight is no parameter, so no strategy shards it.
         offloadable_shards = 1 if plan.base_on_host or workload.dequantizes(plan) else shards
-        per_weight, trained = self._per_weight(plan), workload.trained_weights
-        resident = (offloadable - offloaded) / offloadable_shards + others / shards + trained * per_weight.resident
+        frozen = offloadable * (1 - plan.base_on_host) / offloadable_shards + others / shards
+        return frozen + workload.trained_weights * self._per_weight(plan).resident
+
+    def footprint(self, plan: ExecutionPlan) -> Footprint:
+        workload, hardware, checkpointed = self._workload, self._workload.job.hardware, plan.recomputed_blocks
+        per_weight, trained, resident = self._per_weight(plan), workload.trained_weights, self.resident_bytes(plan)
+        offloaded = self.frozen_bytes(plan)[0] * plan.base_on_host
 
         saved = self._examples_held(plan) * self.activations(checkpointed)
         if not workload.is_full_fine_tune or plan.strategy in ("single", "ddp", "zero1"):

@@ -84,6 +84,8 @@ def _optimizer_problems(train: Train) -> Iterator[Problem]:
     where = f"where train.optimizer is {train.optimizer}"
     if train.optimizer == "prodigy" and train.lora_plus_ratio != 1:
         yield Problem("train.lora_plus_ratio", f"must be 1 {where}, which finds one step size for all; remove it")
+    if train.weights == "bf16" and not OPTIMIZERS[train.optimizer].per_tensor:
+        yield Problem("train.weights", f"must be fp32 {where}, which measures all the weights at once; remove it")
     if OPTIMIZERS[train.optimizer].averages:
         if train.schedule != "constant":
             yield Problem("train.schedule", f"must be constant {where}, whose average replaces a schedule; remove it")
@@ -130,6 +132,14 @@ def _hardware_problems(job: Job) -> Iterator[Problem]:
         cause = f"{optimizer} works on whole tensors and {strategy} cuts them up, which would change what is learned"
         other = "turn hardware.offload off" if job.hardware.strategy == "auto" else "set hardware.strategy to ddp"
         yield Problem("train.optimizer", f"{cause}; use adamw or lion, or {other}")
+    if layouts and strategy not in ("single", "ddp") and job.train.weights == "bf16":
+        field = "hardware.offload" if job.hardware.strategy == "auto" else "hardware.strategy"
+        cause = f"{strategy} keeps fp32 weights, and train.weights is bf16 in this job"
+        yield Problem(field, f"{cause}; remove this, or train a new run in fp32")
+    if job.hardware.fused_backward is True and strategy != "single":
+        yield Problem("hardware.fused_backward", "needs one device, with no strategy and no offload; remove it")
+    elif job.hardware.fused_backward is True and not OPTIMIZERS[optimizer].per_tensor:
+        yield Problem("hardware.fused_backward", f"does not work with {optimizer}, which needs all gradients at once")
 
 
 def check_epoch_size(manifest: Manifest) -> None:

@@ -58,7 +58,7 @@ def main() -> None:
         if name != "none":
             quantize_and_offload(model, place, device.dtype, name, on_host=0)
         if name == "w8a8":
-            use_int8_arithmetic(model, place, ())
+            use_int8_arithmetic(model, ())
         fuse_loras(model)
         use_half_precision_norms(model)
     shapes = {

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tinct_core.engine.model import int8_arithmetic, scaled_rows
-from tinct_core.engine.model.int8_arithmetic import fastest_int8_product, int8_product
+from tinct_core.engine.model.int8_arithmetic import int8_product
 from tinct_core.engine.model.outliers import measure_errors
 from tinct_core.engine.model.quantization import CODECS, quantize_and_offload, use_int8_arithmetic
 
@@ -20,7 +20,7 @@ def blocks(quantize, device="cpu", sizes=(256, 192, 256), count=1, dtype=torch.f
     model, device = nn.ModuleDict({"blocks": nn.Sequential(*layers)}).requires_grad_(False), torch.device(device)
     quantize_and_offload(model, device, dtype, quantize, on_host=0)
     if quantize == "w8a8":
-        use_int8_arithmetic(model, device, ())
+        use_int8_arithmetic(model, ())
     return model.to(device)
 
 
@@ -40,11 +40,13 @@ def error(actual, expected):
 def test_every_stored_value_unpacks_to_its_product_with_the_scale_in_fp32(monkeypatch, quantize, dtype, device):
     monkeypatch.setattr(scaled_rows, "WEIGHTS_IN_CACHE", 1000)
     values = torch.arange(-128, 128).to(torch.int8).view(CODECS[quantize].pack(torch.ones(1, 1))[0].dtype)
-    values = values[values.float().isfinite()].repeat(50, 1).to(device)
     scales = torch.logspace(-14, 2, 50)[:, None].to(device)
-    assert torch.equal(
-        CODECS[quantize].unpack((values, scales), values.shape, dtype), (values.float() * scales).to(dtype)
-    )
+    assert (scaled_rows.dequantize.on(scales.device) is scaled_rows.dequantize.plain) == (device == "cpu")
+    for stored in (values, values[values.float().isfinite()]):
+        stored = stored.repeat(50, 1).to(device)
+        expected = (stored.float() * scales).to(dtype)
+        for dequantize in (scaled_rows.dequantize, scaled_rows.dequantize.plain):
+            torch.testing.assert_close(dequantize(stored, scales, dtype), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("quantize", ["int8", "fp8"])
@@ -83,13 +85,13 @@ def test_every_device_gives_the_same_int8_product_and_lets_an_overflow_through(m
     )
     rows[0], rows[1, 5], rows[2, 7] = 0, torch.inf, torch.nan
     operands = [tensor if tensor is None else tensor.to(device) for tensor in (rows, values, scales, bias)]
-    fastest = fastest_int8_product(torch.device(device))
-    assert (fastest is not int8_product) == (device == "cuda" and torch.cuda.get_device_capability() >= (8, 0))
-    results = [product(*operands, backward=backward).cpu() for product in {fastest, int8_product}]
+    fastest = int8_product.on(operands[0].device)
+    assert (fastest is not int8_product.plain) == (device == "cuda" and torch.cuda.get_device_capability() >= (8, 0))
+    results = [product(*operands, backward).cpu() for product in {fastest, int8_product.plain}]
 
     monkeypatch.setattr(int8_arithmetic, "cpu_flags", set)  # Such a CPU sums in fp32.
     monkeypatch.setitem(int8_arithmetic.VALUES_AT_ONCE, "cpu", 100_000)
-    expected = int8_product(rows, values, scales, bias, backward=backward)
+    expected = int8_product(rows, values, scales, bias, backward)
     for result in results:
         assert not result[1:3].isfinite().any()
         assert torch.equal(result[0], expected[0])
@@ -101,7 +103,7 @@ def test_every_device_gives_the_same_int8_product_and_lets_an_overflow_through(m
 def test_like_blocks_compile_into_one_graph_that_saves_no_weight(quantize, device):
     torch.compiler.reset()
     model, input = blocks(quantize, device, count=2).blocks, torch.randn(2, 3, 256, device=device)
-    model[1][0].int8_product = None  # It is an outlier layer.
+    model[1][0].multiplies_in_int8 = False  # It is an outlier layer.
     backend = "inductor" if device == "cuda" else "aot_eager_decomp_partition"
     compiled, saved = torch.compile(lambda block, input: block(input), fullgraph=True, backend=backend), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):

@@ -1,23 +1,20 @@
 """Multiplies by an int8 weight in int8, for `model.quantize = "w8a8"`.
 
 Each token has a scale of its own, so an example does not depend on the others in its micro-batch. The sums are whole
-numbers, so every device gets the same ones. This is the plain form, which `int8_kernels.py` fuses for GPUs.
+numbers, so every device gets the same ones.
+
+torchao's int8 training keeps the weight in bf16 and quantizes it at each use, so it saves no memory.
 """
 
-import logging
-from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tinct_core.engine.runtime.out_of_memory import is_out_of_memory
-from tinct_core.engine.runtime.outcome import first_line
+from tinct_core.engine.model.fusing import Fusable
 from tinct_core.planner.devices import cpu_flags
-
-log = logging.getLogger(__name__)
 
 SMALLEST_SCALE = 1e-32
 """The scale of a token that is all zeros. Its reciprocal is still finite."""
@@ -43,7 +40,7 @@ def quantize_tokens(rows: Tensor, factors: Tensor | None = None) -> Tokens:
     return Tokens(exact.mul_(scales.reciprocal()).round_().to(torch.int8), scales)
 
 
-def int8_product(rows: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None, *, backward: bool) -> Tensor:
+def _int8_product(rows: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None, backward: bool) -> Tensor:
     """Returns `rows @ weight.T + bias`, or with `backward` `rows @ weight`, where `weight` is `values * scales`.
 
     The backward product sums over the weight's rows, so their scales go into the gradient before it is quantized.
@@ -72,22 +69,10 @@ def _sums(left: Tensor, right: Tensor) -> Tensor:
         return left.float() @ right.float()
 
 
-@cache
-def fastest_int8_product(device: torch.device) -> Callable[..., Tensor]:
-    """Returns the fused `int8_product` if this device can run it and it gives the plain one's results."""
-    if device.type != "cuda":
-        return int8_product
-    rows = torch.arange(256 * 256, device=device).view(256, 256).sin()
-    operands = (rows, *quantize_tokens(rows.T.contiguous()), None)
-    try:
-        from tinct_core.engine.model import int8_kernels
+def _trials(matrix: Tensor) -> Iterator[tuple[Any, ...]]:
+    values, scales = quantize_tokens(matrix.T.contiguous())
+    yield matrix, values, scales, matrix[0], False
+    yield matrix, values, scales, None, True
 
-        for backward in (False, True):
-            fused = int8_kernels.int8_product(*operands, backward=backward)
-            torch.testing.assert_close(fused, int8_product(*operands, backward=backward))
-    except Exception as error:  # Triton needs a C compiler, and has no int8 products for GPUs before Ampere.
-        if is_out_of_memory(error):
-            raise
-        log.warning("int8 products run without their fused kernels, and so more slowly (%s).", first_line(error))
-        return int8_product
-    return int8_kernels.int8_product
+
+int8_product = Fusable(_int8_product, _trials)

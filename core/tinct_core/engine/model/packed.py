@@ -14,6 +14,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from tinct_core.engine.model.scaled_rows import dequantize
+
 WEIGHTS_AT_ONCE = 2**24
 """The size of a chunk. Dequantizing needs up to 16 bytes a weight, and a token embedding may have 600 million."""
 
@@ -36,6 +38,9 @@ class Packing:
 
     def unpack(self, parts: Parts, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         """Dequantizes the weight, on the device that `parts` are on."""
+        if parts[0].dtype == torch.float8_e4m3fn and set(self.casts) <= {dtype, torch.float32}:  # It is rounded once.
+            factors = parts[1] if len(parts) > 1 else parts[0].new_ones(len(parts[0]), 1, dtype=torch.float32)
+            return dequantize(parts[0], factors, dtype).view(shape)
         weight = torch.empty((len(parts[0]), self.group_size), dtype=dtype, device=parts[0].device)
         step = max(1, WEIGHTS_AT_ONCE // self.group_size)
         for start in range(0, len(weight), step):

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from tinct_core.engine.model.frozen_linear import FrozenLinear
-from tinct_core.engine.model.int8_arithmetic import fastest_int8_product
+from tinct_core.engine.model.int8_arithmetic import int8_product
 from tinct_core.engine.model.offloading import on_device
 from tinct_core.engine.model.packed import PackedTensor, Parts, materialize, stored_values
-from tinct_core.engine.model.scaled_rows import pack_rows, tiled_product, unpack_rows
+from tinct_core.engine.model.scaled_rows import dequantize, pack_rows, tiled_product
 from tinct_core.engine.runtime.heap import MappedFiles
 from tinct_core.models.targets import IN_A_BLOCK
 
@@ -37,6 +37,10 @@ class Codec(NamedTuple):
         return self.unpack(self.pack(weight), weight.shape, dtype)
 
 
+def _unpack_rows(packed: Parts, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return dequantize(*packed, dtype)
+
+
 def _pack_nf4(weight: Tensor) -> Parts:
     from bitsandbytes.functional import quantize_4bit
 
@@ -55,9 +59,9 @@ def _unpack_nf4(packed: Parts, shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 
 CODECS = {
-    "fp8": Codec(partial(pack_rows, torch.float8_e4m3fn, 448), unpack_rows),
-    "int8": Codec(partial(pack_rows, torch.int8, 127), unpack_rows),
-    "w8a8": Codec(partial(pack_rows, torch.int8, 127), unpack_rows),
+    "fp8": Codec(partial(pack_rows, torch.float8_e4m3fn, 448), _unpack_rows),
+    "int8": Codec(partial(pack_rows, torch.int8, 127), _unpack_rows),
+    "w8a8": Codec(partial(pack_rows, torch.int8, 127), _unpack_rows),
     "nf4": Codec(_pack_nf4, _unpack_nf4),
     "none": Codec(lambda weight: (weight,), lambda packed, shape, dtype: materialize(packed[0], dtype=dtype)),
 }
@@ -75,8 +79,8 @@ class QuantizedLinear(FrozenLinear):
     ) -> None:
         super().__init__(layer, dtype)
         self.packed, self._unpack, self._device = packed, unpack, device
-        self.int8_product: Callable[..., Tensor] | None = None
-        """How it multiplies by its int8 weight, if activations and gradients are quantized too."""
+        self.multiplies_in_int8 = False
+        """Whether activations and gradients are quantized too. The weight must be in int8."""
 
     def _fetch(self) -> Parts:
         return tuple(on_device(part.detach(), self._device) for part in self.packed)
@@ -86,12 +90,11 @@ class QuantizedLinear(FrozenLinear):
         return self._unpack(self._fetch(), torch.Size((self.out_features, self.in_features)), self._dtype)
 
     def product(self, rows: Tensor, bias: Tensor | None, *, backward: bool) -> Tensor:
-        if self.int8_product:
+        if self.multiplies_in_int8:
+            return int8_product(rows, *self._fetch(), bias, backward)
+        if self._unpack is _unpack_rows and self._device.type == "cpu":
             values, scales = self._fetch()
-            return self.int8_product(rows, values, scales, bias, backward=backward)
-        if self._unpack is unpack_rows and self._device.type == "cpu":
-            values, scales = self._fetch()
-            return tiled_product(rows, values, scales, bias, backward=backward)
+            return tiled_product(rows, values, scales, bias, backward)
         return rows @ self.weight if backward else linear(rows, self.weight, bias)
 
 
@@ -142,11 +145,11 @@ def quantize_and_offload(
         model.set_submodule(name, QuantizedLinear(layer, packed, unpack, device, dtype))
 
 
-def use_int8_arithmetic(model: nn.Module, device: torch.device, outlier_layers: Collection[str]) -> None:
+def use_int8_arithmetic(model: nn.Module, outlier_layers: Collection[str]) -> None:
     """Makes a `w8a8` model's layers multiply in int8, but for those that have these names without their adapters."""
     for name, layer in model.named_modules():
-        if isinstance(layer, QuantizedLinear) and name.removesuffix(".base_layer") not in outlier_layers:
-            layer.int8_product = fastest_int8_product(device)
+        if isinstance(layer, QuantizedLinear):
+            layer.multiplies_in_int8 = name.removesuffix(".base_layer") not in outlier_layers
 
 
 def _unpack_and_quantize(unpack: Unpack, codec: Codec, packed: Parts, shape: torch.Size, dtype: torch.dtype) -> Tensor:

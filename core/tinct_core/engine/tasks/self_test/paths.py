@@ -13,6 +13,7 @@ from tinct_core.config.job_file import parse_job
 from tinct_core.config.overrides import changed_job
 from tinct_core.doctor.trials import TrialResult
 from tinct_core.engine.checkpoint.state import Checkpoint
+from tinct_core.engine.model.int8_arithmetic import int8_product
 from tinct_core.engine.model.quantization import QuantizedLinear
 from tinct_core.engine.reporting.logs import logging_to
 from tinct_core.engine.runtime.device import current_device_spec
@@ -76,12 +77,15 @@ def try_path(path: str, folder: Path) -> TrialResult:
         "compile": report.compile and counters["stats"]["unique_graphs"] > graphs_before,
         "cuda_graphs": report.cuda_graphs,
         "offload_base": stored and all(weight.device.type == "cpu" for weight in stored),
-        "w8a8": any(layer.int8_product for layer in layers),
+        "w8a8": any(layer.multiplies_in_int8 for layer in layers),
         "nccl": report.strategy == "ddp" and report.world_size == torch.cuda.device_count(),
     }.get(path, stored and all(weight.itemsize == 1 for weight in stored))
     if not was_taken:
         fallbacks = (line.split(" ", 2)[2] for line in run.log_file.read_text().splitlines() if "; going on" in line)
         raise Failure(next(fallbacks, "The run did not take this path, and gave no reason."))
+
+    if path == "w8a8" and device_spec.is_gpu and int8_product.on(stored[0].device) is int8_product.plain:
+        raise Failure("Its fused kernels do not run on this GPU, and without them it is slower than int8.")
 
     expected, tolerance = _update(plain_run(folder)), QUANTIZED.get(path, ROUNDING)
     error = float((_update(run) - expected).norm() / expected.norm())

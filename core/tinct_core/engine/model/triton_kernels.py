@@ -1,7 +1,7 @@
-"""Triton kernels that compute `int8_arithmetic.int8_product` on a GPU, with the same rounding at each step.
+"""Triton kernels for 8-bit layers. Each public function rounds at every step as its plain namesake does.
 
-torch's `_int_mm` writes int32 sums that must be read again to be scaled, and wants the weight transposed for the
-backward product. Nothing is autotuned: whole numbers sum alike in any order, so the tiles decide only the speed.
+torch's `_int_mm` writes int32 sums that must be read again to be scaled, and its casts take a pass each. Nothing is
+autotuned: whole numbers sum alike in any order, so the tiles decide only the speed.
 """
 
 # Triton reads a kernel's annotations as its own, and ships no types.
@@ -16,29 +16,59 @@ from tinct_core.engine.model.int8_arithmetic import SMALLEST_SCALE
 
 TILE = {"tile_m": 128, "tile_n": 128, "tile_k": 128, "num_warps": 4, "num_stages": 3}
 """Its stages fit the 99 KB of shared memory that GeForce cards have."""
-CHANNELS_AT_ONCE = 2048
+CHANNELS_AT_ONCE = 1024
+TRANSPOSED_AT_ONCE = 128
 
 
-def int8_product(rows: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None, *, backward: bool) -> Tensor:
-    """Does what `int8_arithmetic.int8_product` does, in two kernels."""
-    rows, weight = rows.contiguous(), values if backward else values.T
-    count, (depth, width) = len(rows), weight.shape
-    tokens, token_scales = torch.empty_like(rows, dtype=torch.int8), scales.new_empty(count)
-    _quantize[(count,)](
-        rows,
-        scales if backward else None,
-        tokens,
-        token_scales,
-        depth,
-        SMALLEST_SCALE,
-        CHANNELS_AT_ONCE,
-        enable_fp_fusion=False,
+def dequantize(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    weight, (count, width) = values.new_empty(values.shape, dtype=dtype), values.shape
+    operands = (values.contiguous().view(torch.int8), scales.contiguous(), weight)
+    _dequantize[count, triton.cdiv(width, CHANNELS_AT_ONCE)](
+        *operands, width, values.is_floating_point(), CHANNELS_AT_ONCE
     )
+    return weight
+
+
+def int8_product(rows: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None, backward: bool) -> Tensor:
+    # Tensor cores want the summed axis contiguous. Without that, the product takes six times as long.
+    rows, weight = rows.contiguous(), _transposed(values.contiguous()) if backward else values.contiguous()
+    count, (width, depth) = len(rows), weight.shape
+    tokens, token_scales = torch.empty_like(rows, dtype=torch.int8), scales.new_empty(count)
+    operands = (rows, scales if backward else None, tokens, token_scales)
+    _quantize[(count,)](*operands, depth, SMALLEST_SCALE, CHANNELS_AT_ONCE, enable_fp_fusion=False)
     output = rows.new_empty(count, width)
     tiles = triton.cdiv(count, TILE["tile_m"]) * triton.cdiv(width, TILE["tile_n"])
-    operands = (tokens, token_scales, weight, None if backward else scales, bias, output)
-    _multiply[(tiles,)](*operands, count, width, depth, *weight.stride(), enable_fp_fusion=False, **TILE)
+    factors = (tokens, token_scales, weight, None if backward else scales, bias)
+    _multiply[(tiles,)](*factors, output, count, width, depth, enable_fp_fusion=False, **TILE)
     return output
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    transposed = matrix.new_empty(matrix.shape[::-1])
+    tiles = tuple(triton.cdiv(size, TRANSPOSED_AT_ONCE) for size in matrix.shape)
+    _transpose[tiles](matrix, transposed, *matrix.shape, TRANSPOSED_AT_ONCE, num_warps=8)
+    return transposed
+
+
+@triton.jit
+def _dequantize(values, scales, weight, width, is_fp8: tl.constexpr, step: tl.constexpr):
+    """Dequantizes a part of one row. fp8 is read by its bits, since Triton has no such type before Ada."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * step + tl.arange(0, step)
+    stored = tl.load(values + row * width + columns, columns < width, 0).to(tl.int32)
+    if is_fp8:
+        exact = ((stored << 7) & 0xBF80).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+        exact = tl.where((stored & 0x7F) == 0x7F, float("nan"), exact)
+    else:
+        exact = stored.to(tl.float32)
+    tl.store(weight + row * width + columns, exact * tl.load(scales + row), columns < width)
+
+
+@triton.jit
+def _transpose(matrix, transposed, height, width, side: tl.constexpr):
+    rows = (tl.program_id(0) * side + tl.arange(0, side))[:, None]
+    columns = (tl.program_id(1) * side + tl.arange(0, side))[None, :]
+    is_inside = (rows < height) & (columns < width)
+    tl.store(transposed + columns * height + rows, tl.load(matrix + rows * width + columns, is_inside), is_inside)
 
 
 @triton.jit
@@ -80,8 +110,6 @@ def _multiply(
     count,
     width,
     depth,
-    depth_stride,
-    width_stride,
     tile_m: tl.constexpr,
     tile_n: tl.constexpr,
     tile_k: tl.constexpr,
@@ -92,14 +120,14 @@ def _multiply(
     m, n, k = top * tile_m + tl.arange(0, tile_m), left * tile_n + tl.arange(0, tile_n), tl.arange(0, tile_k)
     is_row, is_column, rows = m[:, None] < count, n[None, :] < width, m[:, None].to(tl.int64)
     lefts = tokens + rows * depth + k[None, :]
-    rights = weight + k[:, None] * depth_stride + n[None, :] * width_stride
+    rights = weight + n[None, :] * depth + k[:, None]
     sums = tl.zeros((tile_m, tile_n), tl.int32)
     for start in range(0, depth, tile_k):
         left_tile = tl.load(lefts, is_row & (k[None, :] < depth - start), 0)
         right_tile = tl.load(rights, is_column & (k[:, None] < depth - start), 0)
         sums = tl.dot(left_tile, right_tile, sums, out_dtype=tl.int32)
         lefts += tile_k
-        rights += tile_k * depth_stride
+        rights += tile_k
     result = sums.to(tl.float32) * tl.load(token_scales + m, m < count)[:, None]
     if column_scales is not None:
         result *= tl.load(column_scales + n, n < width)[None, :]

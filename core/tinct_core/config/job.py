@@ -69,9 +69,9 @@ class Model(Section):
     """The CLIP layer whose output is used, counted from the end as in kohya_ss and A1111: 1 is the last."""
     caption_tokens: Annotated[int, UNET] = Field(default=225, ge=75, le=3000, multiple_of=75)
     """The maximum token length of a caption. CLIP reads it in as many chunks of 75 as the caption needs."""
-    quantize: Literal["auto", "none", "fp8", "int8", "nf4"] = "auto"
-    """Quantizes the frozen denoiser under an adapter, to save VRAM. `auto` quantizes only if the GPU is too small
-    otherwise and it pays off.
+    quantize: Literal["auto", "none", "fp8", "int8", "w8a8", "nf4"] = "auto"
+    """Quantizes the frozen denoiser under an adapter, to save VRAM. `w8a8` is `int8` that also multiplies in int8,
+    which is faster. `auto` quantizes only if the GPU is too small otherwise and it pays off.
     """
     training_adapter: Annotated[Location, PathTo("lora", hub=True, keywords=("auto", "none")), FLOW] = "auto"
     """A frozen LoRA file that is applied in training only, or `none`. `auto` is the de-distillation adapter known for a

@@ -20,7 +20,7 @@ HOST_OVERHEAD = 2 * GIB
 """The host RAM of each rank that drives a GPU."""
 ALLOCATOR_SLACK = 1.05
 """What an allocator holds, as a multiple of the tensors' bytes."""
-QUANTIZED_BITS = {"fp8": 8, "int8": 8, "nf4": 4.5}
+QUANTIZED_BITS = {"fp8": 8, "int8": 8, "w8a8": 8, "nf4": 4.5}
 """The bits that a weight takes in each format. NF4 has an fp32 scale for every 64 weights."""
 
 

@@ -1,16 +1,23 @@
 """`model.quantize = "w8a8"`, its check for outliers, and the fast products of the other 8-bit formats."""
 
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.engine.weights import identical, relative_error, weights
 from tinct_core.engine.model import int8_arithmetic, scaled_rows
 from tinct_core.engine.model.int8_arithmetic import int8_product
 from tinct_core.engine.model.outliers import measure_errors
 from tinct_core.engine.model.quantization import CODECS, quantize_and_offload, use_int8_arithmetic
+from tinct_core.engine.training import outlier_check
+from tinct_core.runs.run import Report, Run
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SGD = {"optimizer": "sgd", "learning_rate": 0.5, "max_grad_norm": 0, "steps": 2, "batch_size": 2}
 
 
 def blocks(quantize, device="cpu", sizes=(256, 192, 256), count=1, dtype=torch.float32):
@@ -133,3 +140,43 @@ def test_an_outlier_channel_is_found_in_its_layer_however_large_it_is(direction,
     assert (getattr(planted, direction) > 0.1) == (size > 1)
     if size == 1:
         assert all(0.003 < value < 0.03 for layer in errors.values() for value in layer)
+
+
+@pytest.fixture
+def base_with_outliers(bases, tmp_path):
+    """The tiny FLUX.1, with one channel into one layer at 3,000. That layer makes no use of it."""
+    folder = shutil.copytree(bases("flux1"), tmp_path / "base")
+    [file] = (folder / "transformer").glob("*.safetensors")
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    tensors["transformer_blocks.0.ff.net.0.proj.bias"][5] = 3000
+    tensors["transformer_blocks.0.ff.net.2.weight"][:, 5] = 0
+    save_file(tensors, file)
+    return str(folder)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_run_keeps_a_layer_with_outliers_out_of_int8_and_resumes_so(train, base_with_outliers, monkeypatch, device):
+    def job(quantize="w8a8", steps=2, **hardware):
+        model, hardware = {"base": base_with_outliers, "quantize": quantize}, {"precision": "fp32", **hardware}
+        return {
+            "model": model,
+            "method": {"targets": "all-linear"},
+            "train": SGD | {"steps": steps},
+            "hardware": hardware,
+        }
+
+    run = train("flux1", **job())
+    assert Run(run.path).manifest.outlier_layers == ["transformer.transformer_blocks.0.ff.net.2"]
+    assert run.read(Report).verification.problems == []
+    monkeypatch.setattr("tinct_core.engine.tasks.train._export", lambda *_: None)
+    plain = train("flux1", **job("int8"))
+    assert 1e-4 < relative_error(run, plain) < 0.03
+    other = train("flux1", **job(precision="bf16", micro_batch=1, gradient_checkpointing=True, offload_base=True))
+    assert other.manifest.outlier_layers == run.manifest.outlier_layers
+    assert relative_error(other, run) < 0.1
+
+    train("flux1", into="resumed", **job(steps=1))
+    monkeypatch.setattr(outlier_check, "_measure", lambda *_: {})  # A new check would now find nothing.
+    resumed = train("flux1", into="resumed", **job())
+    assert identical(weights(resumed), weights(run)) if device == "cpu" else relative_error(resumed, run) < 0.01
+    assert relative_error(train("flux1", **job()), plain) > 2 * relative_error(run, plain)

@@ -19,7 +19,7 @@ from tinct_core.engine.model.loading import ModelFiles
 from tinct_core.engine.model.losses import Loss, denoising_loss
 from tinct_core.engine.model.methods import make_trainable
 from tinct_core.engine.model.packed import PackedTensor, materialize, stored_values
-from tinct_core.engine.model.quantization import kept_in_fp32, quantize_and_offload
+from tinct_core.engine.model.quantization import kept_in_fp32, quantize_and_offload, use_int8_arithmetic
 from tinct_core.engine.runtime.device import DTYPES, ComputeDevice
 from tinct_core.engine.runtime.heap import MappedFiles
 from tinct_core.families.components import Vae
@@ -214,5 +214,7 @@ def restore_module(
             quantize_and_offload(
                 denoiser, device.torch_device, device.dtype, quantize, on_host=base_on_host, keeps_packed=keeps_packed
             )
+    if quantize == "w8a8":
+        use_int8_arithmetic(training_module, run.manifest.outlier_layers or ())
     training_module.training_adapter.attach(training_module, frozen, device)
     training_module.adapter_dropout.attach(training_module, run.job, device.torch_device)

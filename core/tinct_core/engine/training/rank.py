@@ -24,6 +24,7 @@ from tinct_core.engine.speed.layers import apply_fast_layers
 from tinct_core.engine.training.executor import PlanExecutor
 from tinct_core.engine.training.fallback import FallbackPolicy
 from tinct_core.engine.training.loop import train
+from tinct_core.engine.training.outlier_check import resolve_outlier_layers
 from tinct_core.engine.training.prediction_type import resolve_prediction
 from tinct_core.engine.training.preflight import check_agreement, check_base, check_disk
 from tinct_core.engine.training.step import Trainer
@@ -63,6 +64,7 @@ def train_rank(run: Run, settings: Settings, peers: Peers, device_spec: DeviceSp
     if peers.is_first:
         check_disk(context, trained)
 
+    resolve_outlier_layers(context)
     batches = _cached_batches(context, module)
     makes_files = peers.is_first and CheckpointFiles.are_needed(run)
     files = CheckpointFiles(run, context.model, module) if makes_files else None

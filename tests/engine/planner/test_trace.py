@@ -13,8 +13,9 @@ from tests.support import cases
 from tinct_core.engine.model.family import crop_conditioning
 from tinct_core.engine.model.quantization import kept_in_fp32
 from tinct_core.engine.runtime.device import DTYPES
+from tinct_core.engine.speed.adapters.fusing import fuse_adapters
 from tinct_core.engine.speed.attention import chunked_attention
-from tinct_core.engine.speed.layers import fuse_loras, use_half_precision_norms
+from tinct_core.engine.speed.layers import use_half_precision_norms
 from tinct_core.engine.tasks.trace import component as tracer
 from tinct_core.engine.tasks.trace.__main__ import known_profiles
 from tinct_core.families.catalog import FAMILIES
@@ -129,7 +130,7 @@ def test_the_planner_predicts_the_flops_and_activations_of_a_real_pass(bases, fa
     if targets:
         inject_adapter_in_model(LoraConfig(r=16, target_modules=targeted(loaded, entry.denoiser, targets)), model)
     assert planned.trained_weights == model.num_parameters(only_trainable=True)
-    fuse_loras(model)
+    fuse_adapters(model)
     use_half_precision_norms(model)
     in_fp32 = kept_in_fp32(model)
     for weight in model.parameters():

@@ -10,7 +10,8 @@ from tinct_core.config.job import Method
 from tinct_core.engine.model.adapters.kinds import Shape, adapter_layers, add_adapters, matrices
 from tinct_core.engine.model.quantization import quantize_and_offload
 from tinct_core.engine.speed import compiling
-from tinct_core.engine.speed.layers import FusedLora, fuse_loras
+from tinct_core.engine.speed.adapters.common import FusedLayer
+from tinct_core.engine.speed.adapters.fusing import fuse_adapters
 
 INPUT = torch.linspace(-1, 1, 2 * 16 * 16).view(2, 16, 16, 1).sin()
 
@@ -48,8 +49,8 @@ def adapted_and_base(kind, quantize="none"):
     if quantize != "none":
         for module in (model, base):
             quantize_and_offload(module, torch.device("cpu"), torch.float32, quantize, on_host=0)
-    fuse_loras(model)
-    assert isinstance(model.blocks[0].linear, FusedLora) == (kind == "lora")
+    fuse_adapters(model)
+    assert isinstance(model.blocks[0].linear, FusedLayer)
     assert not torch.allclose(model(INPUT), base(INPUT), atol=1e-2)
     return model, base
 

@@ -20,8 +20,9 @@ from tinct_core.engine.model.quantization import QuantizedLinear, quantize_and_o
 from tinct_core.engine.model.training_module import TrainingModule
 from tinct_core.engine.runtime.heap import MappedFiles
 from tinct_core.engine.speed import attention, compiling, cuda_graphs
+from tinct_core.engine.speed.adapters.lora import FusedLora
 from tinct_core.engine.speed.gradient_checkpointing import apply_gradient_checkpointing
-from tinct_core.engine.speed.layers import FusedLora, HalfPrecisionLayerNorm
+from tinct_core.engine.speed.layers import HalfPrecisionLayerNorm
 from tinct_core.engine.tasks import train as train_task
 from tinct_core.engine.training import rank
 from tinct_core.engine.training.step import Trainer

@@ -14,8 +14,8 @@ from tinct_core.engine.model import training_module as training_module_file
 from tinct_core.engine.model.batch import Batch
 from tinct_core.engine.model.noise import Flow
 from tinct_core.engine.speed import cuda_graphs
+from tinct_core.engine.speed.adapters.fusing import fuse_adapters
 from tinct_core.engine.speed.gradient_checkpointing import apply_gradient_checkpointing
-from tinct_core.engine.speed.layers import fuse_loras
 
 pytestmark = pytest.mark.export(False)
 
@@ -44,7 +44,7 @@ def test_a_loss_with_a_second_pass_gives_the_plain_value_and_gradients_on_the_fa
     gradients = torch.autograd.grad(expected.sum(), list(plain.trainable().values()))
 
     fast.loss = anchored_loss
-    fuse_loras(fast)
+    fuse_adapters(fast)
     apply_gradient_checkpointing(fast, None)
     monkeypatch.setattr(cuda_graphs, "Recorder", TapeRecorder)
     assert_close(cuda_graphs.GraphedPasses(fast).backward(batch, 1.0, last=True), expected.detach())

@@ -23,9 +23,9 @@ from tinct_core.engine.optim.ema import EMA_KEY
 from tinct_core.engine.optim.optimizers import build_optimizer, set_learning_rates
 from tinct_core.engine.optim.schedule_free import register_schedule_free
 from tinct_core.engine.speed import cuda_graphs
+from tinct_core.engine.speed.adapters.fusing import fuse_adapters
 from tinct_core.engine.speed.compiling import CompiledBlocks
 from tinct_core.engine.speed.gradient_checkpointing import apply_gradient_checkpointing
-from tinct_core.engine.speed.layers import Linear, fuse_loras
 from tinct_core.system.errors import Refusal
 
 pytestmark = pytest.mark.export(False)
@@ -94,7 +94,7 @@ def test_a_twin_is_compared_with_the_base_also_in_a_graph(reference, everything,
     for module in (plain, fast):
         del module.text_encoder
     batch, twin = (replace(each, conditioning=text) for each in (batch, twin))
-    fuse_loras(fast)
+    fuse_adapters(fast)
     apply_gradient_checkpointing(fast, None)
     monkeypatch.setattr(cuda_graphs, "Recorder", TapeRecorder)
     graphs = cuda_graphs.GraphedPasses(fast)
@@ -140,11 +140,8 @@ def test_a_rank_stabilized_file_has_its_scale_for_readers_that_know_only_alpha_o
 def test_dropout_zeroes_ranks_and_layers_in_training_alone_also_when_compiled(monkeypatch, tmp_path):
     model, _ = adapted_and_base("lora")
     whole, layers = copy.deepcopy(model), [layer for _, layer in adapter_layers(model)]
-    for layer in (model.blocks[0].linear, model.blocks[1].linear):
-        layer.__class__ = Linear  # Dropout is attached before layers are fused.
     job = parse_job(small_job("/base", "/data", method={"dropout": 0.25, "module_dropout": 0.5}))
     (dropout := AdapterDropout()).attach(model, job, torch.device("cpu"))
-    fuse_loras(model)
 
     def masks(step):
         dropout.draw(step)

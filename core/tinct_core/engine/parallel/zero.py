@@ -93,10 +93,9 @@ class Zero:
         is_half = config["fp16"]["enabled"] or config["bf16"]["enabled"]
         dtype = module.device.dtype if is_half else torch.float32
         if self._stage_3:
-            if job.method.kind != "lora":  # The other adapters read weights outside their owner's forward pass.
-                for _, layer in adapter_layers(module):
-                    for parameter in layer.parameters():
-                        self._deepspeed.zero.register_external_parameter(layer, parameter)
+            for _, layer in adapter_layers(module):  # An adapter reads weights outside their owner's forward pass.
+                for parameter in layer.parameters():
+                    self._deepspeed.zero.register_external_parameter(layer, parameter)
             for parameter in module.parameters():
                 parameter._ds_zero_init_dtype = dtype  # type: ignore[attr-defined]
             self._deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=dtype)

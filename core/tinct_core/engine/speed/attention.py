@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tinct_core.engine.speed.layers import compute_dtype
+from tinct_core.engine.speed.precision import compute_dtype
 
 ThreeTensors = tuple[Tensor, Tensor, Tensor]
 

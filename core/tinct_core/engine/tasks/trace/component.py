@@ -32,7 +32,8 @@ from tinct_core.engine.model.adapters.targets import chosen_layers, weighted_lay
 from tinct_core.engine.model.clip import CHUNK
 from tinct_core.engine.model.family import Family, crop_conditioning, family_class
 from tinct_core.engine.model.quantization import is_block_layer, kept_in_fp32
-from tinct_core.engine.speed.layers import fuse_loras, use_half_precision_norms
+from tinct_core.engine.speed.adapters.fusing import fuse_adapters
+from tinct_core.engine.speed.layers import use_half_precision_norms
 from tinct_core.engine.tasks.trace.recorder import BlockRecord, Recorder
 from tinct_core.families.catalog import FAMILIES
 from tinct_core.families.entry import Config, FamilyEntry
@@ -149,7 +150,7 @@ def _add_lora(family: Family, component: str) -> None:
     targets = "|".join(map(re.escape, chosen_layers(family, component, method)))
     with torch.device("meta"):
         inject_adapter_in_model(LoraConfig(r=method.rank, target_modules=targets), model, low_cpu_mem_usage=True)
-    fuse_loras(model)
+    fuse_adapters(model)
 
 
 def _record(family: Family, component: str, dtype: torch.dtype, fake: AbstractContextManager[object]) -> Passes:

@@ -1,0 +1,1 @@
+"""Faster forward passes for peft's adapter layers, which keep peft's parameters and so their names in checkpoints."""

@@ -49,7 +49,7 @@ def plain_and_fused(adapter, layer="linear", quantize="none", device="cpu", dtyp
     fused = copy.deepcopy(plain)
     fuse_adapters(fused, device)
     assert dict(fused.named_parameters()).keys() == dict(plain.named_parameters()).keys()
-    return plain, fused, torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
+    return plain, fused, torch.randn(shape).to(device, dtype).requires_grad_()
 
 
 def results(layer, input, run=None):
@@ -83,15 +83,12 @@ def test_outputs_and_gradients_are_pefts_also_when_checkpointed_and_in_half_prec
 @pytest.mark.parametrize("quantize", usually(["int8", "fp8", "nf4"], "int8"))
 @pytest.mark.parametrize("layer", ["linear", "no bias"])
 @pytest.mark.parametrize("adapter", ADAPTERS)
-def test_a_quantized_base_is_called_once_and_gives_pefts_gradients(adapter, layer, quantize, monkeypatch):
+def test_a_quantized_base_is_called_once_and_gives_pefts_gradients(adapter, layer, quantize):
     plain, fused, input = plain_and_fused(adapter, layer, quantize)
-    expected, uses, base_class = results(plain, input), [], type(fused.base_layer)
-    weight = base_class.weight.fget
-    monkeypatch.setattr(base_class, "weight", property(lambda base: uses.append(base) or weight(base)))
-    fused.base_layer(input).sum().backward()
-    by_the_base_alone = len(uses)
+    expected, calls = results(plain, input), []
+    fused.base_layer.register_forward_hook(lambda *_: calls.append(1))
     assert_near(results(fused, input), expected, 1e-5)
-    assert len(uses) == 2 * by_the_base_alone
+    assert len(calls) == 1
 
 
 class LargestNewTensor(TorchDispatchMode):

@@ -16,7 +16,6 @@ from torch import Tensor
 from torch._C import TensorBase
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tinct_core.engine.speed.cuda_graphs import Recorder
 from tinct_core.system.settings import GIB
@@ -59,20 +58,31 @@ def synchronize():
         raise RuntimeError("called a synchronizing CUDA operation")
 
 
+def tensors_in(values):
+    """Returns the tensors among an operation's arguments or results. pytree would take longer than the operation."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
 class SameDevice(TorchDispatchMode):
     """Checks the labels of each operation's inputs, forward and backward, and labels its results."""
 
     def __torch_dispatch__(self, kernel, types, arguments=(), kwargs=None):
-        inputs = [leaf for leaf in tree_leaves((arguments, kwargs)) if isinstance(leaf, Tensor)]
+        inputs = tensors_in([*arguments, *kwargs.values()] if kwargs else arguments)
         labels = set(map(label, inputs))
         if DEVICE in labels:
-            self._check(kernel, arguments, inputs)
+            self._check(kernel, arguments, inputs, has_host=HOST in labels)
         results = kernel(*arguments, **kwargs or {})
         if DEVICE in labels or (labels <= {EITHER} and not state.factories_running):
             self._label(results, inputs, DEVICE if DEVICE in labels else EITHER)
         return results
 
-    def _check(self, kernel, arguments, inputs):
+    def _check(self, kernel, arguments, inputs, has_host):
         operation = kernel.overloadpacket
         if operation in INDEXING:
             inputs = [arguments[0], *arguments[2:3]]  # CUDA accepts indices that are on the CPU.
@@ -81,16 +91,14 @@ class SameDevice(TorchDispatchMode):
         if operation in READING:
             synchronize()
         # CUDA accepts a CPU tensor with no axes as a scalar.
-        if operation not in CROSSING and any(label(tensor) == HOST and tensor.ndim for tensor in inputs):
+        if has_host and operation not in CROSSING and any(label(tensor) == HOST and tensor.ndim for tensor in inputs):
             raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu in {kernel}")
         state.matmuls_on_device += operation in (aten.mm, aten.addmm)
 
     def _label(self, results, inputs, where):
         input_storages = {tensor.untyped_storage()._cdata for tensor in inputs}
-        for result in tree_leaves(results):
-            if isinstance(result, Tensor) and (
-                result.untyped_storage()._cdata not in input_storages or label(result) == EITHER
-            ):
+        for result in tensors_in([results]):
+            if result.untyped_storage()._cdata not in input_storages or label(result) == EITHER:
                 labelled(result, where)
 
 
@@ -183,7 +191,7 @@ def _stub_torch_cuda():
         "get_per_process_memory_fraction": 1.0,
         "stream": contextlib.nullcontext(),
         **dict.fromkeys(["max_memory_allocated", "max_memory_reserved", "memory_reserved"], 0),
-        **dict.fromkeys(["Stream", "current_stream"], Mock()),
+        **dict.fromkeys(["Event", "Stream", "current_stream"], Mock()),
         **dict.fromkeys(["set_device", "synchronize", "graph_pool_handle", "reset_peak_memory_stats"]),
         "set_per_process_memory_fraction": None,
     }

@@ -55,6 +55,7 @@ def loaded(model, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("family", usually(["sd15", "sd2", "sdxl"], "sd2"))
+@pytest.mark.export(False)
 def test_a_file_teaches_what_its_folder_teaches(train, checkpoint, bases, family):
     recipe = {"method": {"text_encoder": True}, "train": {"steps": 1}}
     from_file = train(model={"base": str(checkpoint(family)), "parts": str(bases(family))}, **recipe)

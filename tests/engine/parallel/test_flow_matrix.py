@@ -21,11 +21,10 @@ SGD = {"optimizer": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "steps": 2
 # Each family shards its weights, here or in the next test.
 CASES = [
     ("sd3", "full", "ddp"),
-    ("flux1", "lora", "zero2"),
     ("flux2-klein", "lora", "fsdp"),
     ("qwen-image", "full", "zero3"),
     ("z-image", "lora", "zero3"),
-    ("krea2", "lora", "zero1"),
+    ("krea2", "lora", "zero2"),
 ]
 
 

@@ -38,14 +38,14 @@ VARIANTS = {
 }
 USUAL = {
     "sd15": "text encoder",
-    "sd2": "full",
+    "sd2": None,  # Its code is that of sd15.
     "sdxl": "lora",
     "sd3": "dora",
     "flux1": "fp8 offloaded",
     "flux2-klein": "nf4",
     "qwen-image": "int8",
     "z-image": "offloaded",
-    "krea2": "lora",
+    "krea2": "full",
 }
 
 
@@ -98,8 +98,8 @@ def test_a_job_keeps_each_tensor_on_the_right_device(train_on_cuda, family, vari
 def test_a_resumed_job_keeps_each_tensor_on_the_right_device(train_on_cuda, optimizer):
     learning_rate = 100.0 if optimizer == "prodigy" else 1e-3  # Its first steps are too small to verify.
     job = {"train": {"optimizer": optimizer, "learning_rate": learning_rate, "ema_decay": 0.9, "steps": 2}}
-    train_on_cuda("sd15", job)
-    run = train_on_cuda("sd15", merged(job, {"train": {"steps": 3}}))
+    train_on_cuda("z-image", job)
+    run = train_on_cuda("z-image", merged(job, {"train": {"steps": 3}}))
     assert "Resuming after step 2" in run.log_file.read_text()
     assert_all_went_well(run)
 

@@ -189,6 +189,20 @@ def test_the_founding_reports_import_whole(report):
             f"{LORA} --multires_noise_iterations 6 --multires_noise_discount 0.2",
             {"multires_noise_levels": 6, "multires_noise_discount": 0.2},
         ),
+        (f"{LORA} --multires_noise_iterations 6 --multires_noise_discount 0", {"multires_noise_levels": 0}),
+        (
+            GUI_LORA
+            | {"multires_noise_iterations": 6, "multires_noise_discount": 0, "clip_skip": 0, "max_timestep": 0},
+            {"multires_noise_levels": 6, "multires_noise_discount": 0.3, "clip_skip": 1, "max_timestep": 1000},
+        ),
+        (f"{LORA} --lr_scheduler polynomial --lr_scheduler_power 0", {"schedule": "constant"}),
+        (f"{LORA} --lr_scheduler cosine_with_restarts --lr_scheduler_num_cycles 0", {"schedule": "constant"}),
+        (f"{LORA} --lr_scheduler cosine --lr_scheduler_num_cycles 0 --lr_scheduler_power 0", {"schedule": "cosine"}),
+        (f"{DREAMBOOTH} --lr_scheduler cosine_with_restarts --lr_num_cycles 0", {"schedule": "constant"}),
+        (GUI_LORA | {"lr_scheduler": "polynomial", "lr_scheduler_power": 0}, {"schedule": "polynomial", "power": 1}),
+        (f"{FULL} --full_bf16 --fused_backward_pass", {"weights": "bf16", "fused_backward": True}),
+        (GUI | {"full_fp16": True, "fused_optimizer_groups": 0}, {"weights": "bf16", "fused_backward": "auto"}),
+        (f"{FULL} --fused_optimizer_groups 10", {"weights": "auto", "fused_backward": True}),
         (f"{FLUX} --multires_noise_iterations 6 --min_timestep 100", {"multires_noise_levels": 0, "min_timestep": 0}),
         (
             f"{LORA} --lr_scheduler cosine_with_min_lr --lr_scheduler_min_lr_ratio 0.1",
@@ -237,6 +251,21 @@ def test_the_job_means_the_same(source, expected):
     result = imported(source)
     assert_options(result, expected)
     assert named(result, Status.UNKNOWN) == set()
+
+
+@pytest.mark.parametrize(
+    ("source", "left", "weights"),
+    [
+        (LORA, {"--full_bf16"}, "auto"),
+        (f"{FULL} --optimizer_type Prodigy", {"--full_bf16", "--fused_backward_pass"}, "auto"),
+        (f"{FULL} --deepspeed", {"--full_bf16", "--fused_backward_pass"}, "auto"),
+        (launch("--num_processes 2", FULL), {"--fused_backward_pass"}, "bf16"),
+    ],
+)
+def test_a_way_to_save_vram_that_the_job_cannot_take_is_left_out(source, left, weights):
+    result = imported(f"{source} --full_bf16 --fused_backward_pass")
+    assert named(result, Status.AUTOMATIC) == left
+    assert_options(result, {"weights": weights, "fused_backward": "auto"})
 
 
 def test_each_status_is_listed():
@@ -399,6 +428,12 @@ def test_the_concepts_of_shivams_fork_become_sources():
         ("python train_controlnet.py --seed 1", "train_controlnet.py: Tinct lacks this script"),
         (f"{LORA} --network_dim many", "--network_dim: must be a number"),
         (f"{LORA} --network_dim 5000", "--network_dim: does not fit method.rank"),
+        (f"{LORA} --clip_skip 0", "--clip_skip: does not fit model.clip_skip"),
+        (f"{LORA} --max_timestep 0", "--max_timestep: does not fit train.max_timestep"),
+        (f"{LORA} --network_args loraplus_lr_ratio=0", "loraplus_lr_ratio: must be above 0"),
+        (f"{LORA} --loss_type huber --huber_schedule constant --huber_scale 0", "--huber_scale: must be above 0"),
+        (dreambooth("lora_flux") + " --lora_alpha 0", "--lora_alpha: must be above 0"),
+        ("python train_text_to_image.py --snr_gamma 0", "--snr_gamma: must be above 0"),
         (f"{LORA} --vae", "--vae: needs one value"),
         (f"{DREAMBOOTH} --instance_prompt a dog", "--instance_prompt: .*in quotes"),
         (f'{DREAMBOOTH} --instance_prompt "a dog', "never closed"),

@@ -40,6 +40,13 @@ def number(value: Any) -> float:
     return result
 
 
+def above_zero(value: Any) -> float:
+    """Reads a number that the script multiplies by, so that zero is not "off" and would train nothing."""
+    if (result := number(value)) <= 0:
+        raise ValueError("must be above 0, or left out")
+    return result
+
+
 def integer(value: Any) -> int:
     if not (result := number(value)).is_integer():
         raise ValueError("must be a whole number")

@@ -18,6 +18,13 @@ SCHEDULES = {
     **{name: name for name in ("constant", "linear", "cosine", "cosine_with_restarts", "polynomial")},
 }
 
+# A schedule never falls if this option of it is zero.
+FLAT_AT_ZERO = {
+    "polynomial": "train.power",
+    "cosine_with_restarts": "train.cycles",
+    "cosine_with_min_lr": "train.cycles",
+}
+
 TRACKERS = choice({"tensorboard": ["tensorboard"], "wandb": ["wandb"], "all": ["tensorboard", "wandb"], "none": []})
 OWN_BUCKETS = Automatic("Tinct lays out its own buckets")
 RUN_FOLDER = Automatic("everything is written to the run folder")
@@ -65,10 +72,12 @@ def finish_conversion(command: Command, script: Script, rules: Mapping[str, Rule
 
 
 def convert_schedule(settings: SettingGroup, key: str = "lr_scheduler") -> bool:
-    """Sets the learning rate schedule. Returns whether it has a warm-up."""
+    """Sets the learning rate schedule, once its power and cycles are set. Returns whether it has a warm-up."""
     name = settings.get_text(key)
     if schedule := settings.look_up("schedule", name, SCHEDULES, key):
-        settings.set_option("train.schedule", schedule, key)
+        is_flat = settings.job.options.get(FLAT_AT_ZERO.get(name.lower(), "")) == 0
+        note = "with no power or no cycles, the rate never falls" * is_flat
+        settings.set_option("train.schedule", "constant" if is_flat else schedule, key, note=note)
     return bool(schedule) and name.lower() != "constant"
 
 

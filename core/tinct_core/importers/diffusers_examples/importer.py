@@ -15,7 +15,7 @@ from tinct_core.importers.common.builder import Status
 from tinct_core.importers.common.group import SettingGroup
 from tinct_core.importers.common.importer import Command, Importer, Script
 from tinct_core.importers.common.matching import use_chosen_pictures
-from tinct_core.importers.common.readers import count, location, number, positive, text
+from tinct_core.importers.common.readers import above_zero, count, location, number, positive, text
 from tinct_core.importers.diffusers_examples.rules import CONCEPT, DATA, JOB, RULES
 from tinct_core.importers.diffusers_examples.scripts import SCRIPTS
 from tinct_core.system.errors import Refusal
@@ -120,7 +120,7 @@ def _convert_method(settings: SettingGroup, script: Script) -> None:
         return
     settings.set_option("method.kind", "dora" if settings.is_on("use_dora") else "lora", "use_dora")
     settings.copy("method.rank", "rank", positive)
-    alpha = "lora_alpha" if settings.get("lora_alpha", number) else "rank"
+    alpha = "lora_alpha" if settings.get("lora_alpha", above_zero) else "rank"
     settings.copy("method.alpha", alpha, number)
     training.convert_dropout(settings, "lora_dropout")
     if not (layers := settings.get("lora_layers", _names)):

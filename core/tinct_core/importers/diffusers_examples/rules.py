@@ -2,7 +2,18 @@
 
 from tinct_core.importers.common import training
 from tinct_core.importers.common.hardware import SPEED
-from tinct_core.importers.common.readers import choice, count, if_on, location, number, positive, switch, text, texts
+from tinct_core.importers.common.readers import (
+    above_zero,
+    choice,
+    count,
+    if_on,
+    location,
+    number,
+    positive,
+    switch,
+    text,
+    texts,
+)
 from tinct_core.importers.common.rules import Automatic, DependsOn, MapsTo, ReadByCode, Rules, Unsupported, maps_if_set
 
 CONCEPT = Rules({"instance_data_dir instance_prompt class_data_dir class_prompt num_class_images": ReadByCode()})
@@ -32,11 +43,11 @@ JOB = Rules(
         "prodigy_decouple": MapsTo("train.optimizer_args.decouple", bool),
         "prodigy_use_bias_correction": MapsTo("train.optimizer_args.use_bias_correction", bool),
         "prodigy_safeguard_warmup": MapsTo("train.optimizer_args.safeguard_warmup", bool),
-        "lr_num_cycles": MapsTo("train.cycles", positive),
+        "lr_num_cycles": MapsTo("train.cycles", count),
         "lr_power": MapsTo("train.power", number),
         "use_ema": MapsTo("train.ema_decay", if_on(0.9999)),
         "use_aspect_ratio_buckets": MapsTo("train.buckets", switch),
-        "snr_gamma": maps_if_set("train.min_snr_gamma", number),
+        "snr_gamma": MapsTo("train.min_snr_gamma", above_zero),
         "offset_noise": MapsTo("train.noise_offset", if_on(0.1)),
         "checkpointing_steps save_interval": maps_if_set("train.checkpoint_every", count),
         "checkpoints_total_limit": maps_if_set("train.keep_checkpoints", count),

@@ -68,7 +68,8 @@ FAMILY_BOXES = {
 FAMILY_PREFIXES = ("flux1_", "flux_", "sd3_", "hunyuan_", "anima_", "lumina_")
 OTHER_TABS = {"num_vectors_per_token": "textual inversion", "prompts_file": "LECO"}
 # The form has no way to leave a number out, so 0 stands for that.
-UNSET_AT_ZERO = "max_train_steps max_train_epochs unet_lr text_encoder_lr stop_text_encoder_training seed"
+UNSET_AT_ZERO = """max_train_steps max_train_epochs unet_lr text_encoder_lr stop_text_encoder_training seed clip_skip
+    max_timestep multires_noise_discount lr_scheduler_num_cycles lr_scheduler_power huber_scale loraplus_lr_ratio"""
 NOISE_SETTINGS = {
     "Original": ("noise_offset", "noise_offset_random_strength", "adaptive_noise_scale"),
     "Multires": ("multires_noise_iterations", "multires_noise_discount"),

@@ -11,6 +11,7 @@ from tinct_core.importers.common.sources import parse
 from tinct_core.importers.common.training import finish_conversion, start_conversion
 from tinct_core.importers.kohya import gui
 from tinct_core.importers.kohya.config_file import follow_config, read_config
+from tinct_core.importers.kohya.memory import convert_memory_savings
 from tinct_core.importers.kohya.rules import LIST_OPTIONS, RULES
 from tinct_core.importers.kohya.scripts import SCRIPTS
 from tinct_core.importers.kohya.training import convert_training
@@ -63,6 +64,7 @@ class KohyaImporter(Importer):
         dataset = parse(name, unread.pop(name), "TOML") if name else None
         convert_training(command.settings, script, processes, dataset)
         finish_conversion(command, script, rules)
+        convert_memory_savings(command.settings, processes)
 
 
 def _keep_only_data(builder: JobBuilder) -> None:

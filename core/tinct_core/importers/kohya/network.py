@@ -5,7 +5,7 @@ from tinct_core.importers.common.builder import Status
 from tinct_core.importers.common.group import SettingGroup
 from tinct_core.importers.common.hardware import SPEED
 from tinct_core.importers.common.importer import Script
-from tinct_core.importers.common.readers import choice, count, if_on, integer, location, number
+from tinct_core.importers.common.readers import above_zero, choice, count, if_on, integer, location, number
 from tinct_core.importers.common.rules import Automatic, MapsTo, ReadByCode, Rules, Unsupported, maps_if_set, split_keys
 
 LYCORIS_MODULE = "lycoris.kohya"
@@ -105,7 +105,7 @@ def convert_lora_plus(arguments: SettingGroup) -> None:
     options, shared = arguments.job.options, "loraplus_lr_ratio"
     keys = ["loraplus_unet_lr_ratio", *["loraplus_text_encoder_lr_ratio"] * options["method.text_encoder"]]
     keys = [key if arguments.get(key, number) else shared for key in keys]
-    ratios = [arguments.get(key, number) or 1 for key in keys]
+    ratios = [arguments.get(key, above_zero) or 1 for key in keys]
     if options["method.kind"] not in ("lora", "dora") or options.get("train.optimizer") == "prodigy":
         for key in (key for key, ratio in zip(keys, ratios, strict=True) if ratio != 1):
             arguments.mark_unsupported(key, "LoRA+ needs a LoRA or a DoRA, and another optimizer than Prodigy")

@@ -72,16 +72,16 @@ JOB = {
     "output_name": MapsTo("name", text),
     "v_parameterization": MapsTo("model.prediction", if_on("v_prediction")),
     "zero_terminal_snr": maps_if_set("model.zero_terminal_snr", switch),
-    "clip_skip": MapsTo("model.clip_skip", count, off=(0, 1)),
+    "clip_skip": MapsTo("model.clip_skip", count, off=(1,)),
     "max_token_length": MapsTo("model.caption_tokens", lambda value: count(value) or 75),
     "min_snr_gamma": maps_if_set("train.min_snr_gamma", number),
     "min_timestep": maps_if_set("train.min_timestep", count),
-    "max_timestep": MapsTo("train.max_timestep", count, off=(0, 1000)),
+    "max_timestep": MapsTo("train.max_timestep", count, off=(1000,)),
     "multires_noise_iterations": maps_if_set("train.multires_noise_levels", count),
     "loss_type": MapsTo("train.loss", lambda value: "huber" if text(value) == "huber" else None),
     "huber_c": MapsTo("train.huber_c", number),
-    "lr_scheduler_num_cycles": maps_if_set("train.cycles", count),
-    "lr_scheduler_power": maps_if_set("train.power", number),
+    "lr_scheduler_num_cycles": MapsTo("train.cycles", count),
+    "lr_scheduler_power": MapsTo("train.power", number),
     "save_last_n_epochs": maps_if_set("train.keep_checkpoints", count),
     "save_precision": MapsTo("output.dtype", choice(PRECISIONS)),
     "log_with": maps_if_set("output.trackers", training.TRACKERS),
@@ -109,11 +109,12 @@ RULES = Rules(
         """xformers sdpa mem_eff_attn diffusers_xformers torch_compile lowram highvram blocks_to_swap cache_latents
         cache_latents_to_disk cache_text_encoder_outputs cache_text_encoder_outputs_to_disk skip_cache_check
         vae_batch_size text_encoder_batch_size max_data_loader_n_workers persistent_data_loader_workers
-        cpu_offload_checkpointing fused_backward_pass fused_optimizer_groups disable_mmap_load_safetensors
+        cpu_offload_checkpointing disable_mmap_load_safetensors
         tokenizer_cache_dir ddp_timeout ddp_gradient_as_bucket_view ddp_static_graph split_mode mem_eff_save
-        single_blocks_to_swap double_blocks_to_swap blockwise_fused_optimizers skip_latents_validity_check
+        single_blocks_to_swap double_blocks_to_swap skip_latents_validity_check
         use_t5xxl_cache_only""": SPEED,
-        "full_fp16 full_bf16 fp16_master_weights_and_gradients": Automatic("weights that train are always fp32"),
+        "full_bf16 full_fp16 fused_backward_pass fused_optimizer_groups blockwise_fused_optimizers": ReadByCode(),
+        "fp16_master_weights_and_gradients": Automatic("under ZeRO, weights that train are fp32"),
         "no_half_vae": Automatic("the VAE never runs in fp16"),
         "v2": Automatic("the family is read from the base"),
         "dim_from_weights": Automatic("a LoRA that is continued keeps its ranks"),

@@ -7,7 +7,7 @@ from typing import Any
 from tinct_core.importers.common import training
 from tinct_core.importers.common.group import SettingGroup
 from tinct_core.importers.common.importer import Script
-from tinct_core.importers.common.readers import count, integer, location, number, text, texts
+from tinct_core.importers.common.readers import above_zero, count, integer, location, number, text, texts
 from tinct_core.importers.common.rules import maps_if_set, split_keys
 from tinct_core.importers.kohya.datasets import convert_data
 from tinct_core.importers.kohya.network import convert_adapter, convert_lora_plus
@@ -42,7 +42,7 @@ def convert_training(settings: SettingGroup, script: Script, processes: int, dat
     if network_args:
         convert_lora_plus(network_args)
     if "train.multires_noise_levels" in settings.job.options:
-        settings.apply_rules({"multires_noise_discount": maps_if_set("train.multires_noise_discount", number)})
+        _convert_multires_discount(settings)
     if "train.loss" in settings.job.options:
         _convert_huber(settings)
     step_ratio = _convert_batch(settings, processes)
@@ -79,11 +79,19 @@ def _convert_schedule(settings: SettingGroup, step_ratio: float, processes: int)
             settings.report_unsupported("lr_scheduler_num_cycles", "the rate falls once, and does not rise again")
 
 
+def _convert_multires_discount(settings: SettingGroup) -> None:
+    key = "multires_noise_discount"
+    if settings.get(key, number) == 0:
+        settings.set_option("train.multires_noise_levels", 0, key, note="at a discount of 0 the noise is plain")
+    else:
+        settings.copy("train.multires_noise_discount", key, number)
+
+
 def _convert_huber(settings: SettingGroup) -> None:
     schedule = settings.get_text("huber_schedule") or "snr"
     settings.set_option("train.huber_schedule", "constant" if schedule == "constant" else "snr", "huber_schedule")
     if schedule == "constant":
-        threshold = settings.job.options["train.huber_c"] * (settings.get("huber_scale", number) or 1)
+        threshold = settings.job.options["train.huber_c"] * (settings.get("huber_scale", above_zero) or 1)
         settings.set_option("train.huber_c", threshold, "huber_scale")
     elif schedule != "snr":
         settings.mark_unsupported("huber_schedule", "snr was taken, which also runs from 1 down to huber_c")

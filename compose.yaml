@@ -9,6 +9,7 @@ x-environment: &environment
   TINCT_CACHE_GIB: ${TINCT_CACHE_GIB:-}
   TINCT_UPLOAD_GIB: ${TINCT_UPLOAD_GIB:-}
   TINCT_STALL_SECONDS: ${TINCT_STALL_SECONDS:-}
+  TINCT_WARM_START: ${TINCT_WARM_START:-}
 
 x-tinct: &tinct
   build:

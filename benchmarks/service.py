@@ -67,7 +67,7 @@ def time_starts(server: Server, job: dict[str, object]) -> SubmittedRun:
         time.sleep(2)
         sent = time.perf_counter()
         run = SubmittedRun(server.home / "runs" / server.submit(job))
-        wait_for(lambda: server.running("tinct_core.engine"))
+        wait_for(lambda: server.running("tinct-engine"))
         spawned.append(time.perf_counter() - sent)
         wait_for(lambda run=run: run.read(Progress).stage not in ("waiting", "starting"))
         working.append(time.perf_counter() - sent)

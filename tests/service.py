@@ -9,7 +9,8 @@ from urllib.parse import parse_qs, urlsplit
 import httpx2
 import psutil
 
-from tests.support import TINCT, wait_for
+from tests.support import TINCT, wait_for, warm_engine
+from tinct_core.system.fork_server import KEEPER
 
 
 def alive(processes):
@@ -30,13 +31,35 @@ def on_two_cores():
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
 
-def running(root, word):
-    """Returns the descendants of `root` whose command line contains `word`, oldest first."""
-    matches = []
-    for process in alive(psutil.Process(root.pid).children(recursive=True)):
+def descendants(root):
+    """Returns the descendants of `root`, and the processes that the tests' shared warm engine runs for them."""
+    own = psutil.Process(root.pid).children(recursive=True)
+    keepers = {f"{KEEPER}{process.pid}" for process in own}
+    for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            matches += [process] * (word in " ".join(process.cmdline()))
+            if process.name() in keepers and process not in own:
+                own += [process, *process.children(recursive=True)]
+    return own
+
+
+def running(root, word):
+    """Returns the descendants of `root` whose name or command line contains `word`, oldest first."""
+    matches = []
+    for process in alive(descendants(root)):
+        with suppress(psutil.NoSuchProcess):
+            matches += [process] * (word in " ".join([process.name(), *process.cmdline()]))
     return sorted(matches, key=lambda process: (process.create_time(), process.pid))
+
+
+def supervisor_of(engine):
+    return psutil.Process(int(engine.parent().name().removeprefix(KEEPER)))
+
+
+def sharing_warm_engine(variables):
+    """Adds the address of one warm engine for all tests, unless libraries read some of the variables on import."""
+    if all(name.startswith("TINCT_") or name == "OMP_NUM_THREADS" for name in variables):
+        return {"TINCT_FORK_SERVER": warm_engine().address} | variables
+    return variables
 
 
 def send(processes, number):
@@ -87,7 +110,7 @@ class Server(Client):
         variables = {"TINCT_HOME": str(home), "TINCT_ALLOWED_PATHS": str(allowed), "CUDA_VISIBLE_DEVICES": ""}
         self.process = subprocess.Popen(
             [*TINCT, "up", "--port", "0", *arguments],
-            env=os.environ | variables | environment,
+            env=os.environ | variables | sharing_warm_engine(environment),
             stdout=subprocess.PIPE,
             text=True,
             process_group=0,
@@ -100,7 +123,7 @@ class Server(Client):
         assert self.api.get("/healthz").status_code == 200
 
     def descendants(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        return descendants(self.process)
 
     def running(self, word):
         return running(self.process, word)

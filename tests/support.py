@@ -1,10 +1,12 @@
 """Helpers that need neither torch nor a server."""
 
+import functools
 import os
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,6 +81,19 @@ def write_job(path, fields):
 def tinct(*arguments, env=None, **options):
     command = [*TINCT, *map(str, arguments)]
     return subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, **options)
+
+
+@functools.cache
+def warm_engine():
+    """Returns the one warm engine that tests share, so that their workers need not each import the libraries."""
+    from tinct_worker.warm_engine import WarmEngine
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        root = Path(__file__).parents[1]  # Its forks may run a module of the tests, also where Tinct is not installed.
+        paths = str(root), str(root / "core"), os.environ.get("PYTHONPATH")
+        patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
+        return WarmEngine()
 
 
 def require_mounts():

@@ -113,7 +113,7 @@ def test_the_services_commands_run_a_job_as_plain_processes(tmp_path, bases, pho
         assert not worker_is_healthy()
 
         worker = start("worker", *TINCT, *parsed["worker"]["command"])
-        [engine] = wait_for(lambda: running(worker, "tinct_core.engine"))
+        [engine] = wait_for(lambda: running(worker, "tinct-engine"))
         assert not {"TINCT_TOKEN", "TINCT_REDIS_URL"} & set(engine.environ())
         assert engine.environ()["HF_HUB_DISABLE_TELEMETRY"] in ("1", "True")
         arguments = [word for process in running(psutil.Process(), "tinct") for word in process.cmdline()]

@@ -136,12 +136,11 @@ def test_torchrun_shows_a_refusal_as_the_root_cause(bases, photos, tmp_path):
         assert "hardware.devices: is 4, but torchrun started 2" in agent.communicate()[1].partition("Root Cause")[2]
 
 
-@pytest.mark.exhaustive  # It starts two engines from cold.
+@pytest.mark.exhaustive  # It starts an engine from cold.
 def test_ranks_that_are_still_starting_do_not_outlive_a_killed_launcher(bases, photos, tmp_path):
     job = write_job(tmp_path / "job.toml", small_job(bases("sd15"), photos, hardware={"strategy": "ddp"}))
     with psutil.Popen([*TINCT, "train", job, "--output", tmp_path / "run"]) as launcher:
-        [rank] = wait_for(lambda: [child for child in launcher.children() if "spawn_main" in str(child.cmdline())])
-        wait_for(lambda: rank.cpu_times().user > 0.5)
+        [rank] = wait_for(lambda: [child for child in launcher.children() if child.name() == "tinct-rank"])
         launcher.kill()
     wait_for(lambda: not alive([rank]))
     assert not (tmp_path / "run" / "metrics.jsonl").exists()

@@ -27,7 +27,7 @@ def _device(request, settings, monkeypatch):
     """Tests marked `gpu` get CUDA. All others train on the CPU, also on a machine with a GPU."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-        monkeypatch.setattr(launcher, "PROCESSES", ranks.WARM)
+        monkeypatch.setattr(launcher, "rank_processes", lambda: ranks.WARM)
     elif not HAS_CUDA:
         pytest.skip("needs a CUDA GPU")
     elif VISIBLE is None:

@@ -252,7 +252,7 @@ def machine(home, job_file, output, number, port, fault):
 
     os.setpgrp()
     watch.SECONDS_OF_SILENCE = SILENCE
-    launcher.PROCESSES = multiprocessing.get_context("fork")
+    launcher.rank_processes = lambda: multiprocessing.get_context("fork")
     if fault:
         launcher.run_rank = partial(run_after, fault[0], fault[1:])
     try:

@@ -62,7 +62,7 @@ def test_cancel_stops_a_running_job_and_a_waiting_one_and_a_failure_gives_its_ca
     assert page[1]["seconds_left"] > 0
     assert server.api.delete(f"{JOBS}/{running}").status_code == 409
 
-    [engine] = server.running("tinct_core.engine")
+    [engine] = server.running("tinct-engine")
     assert server.api.post(f"{JOBS}/{waiting}/cancel").json()["status"] == "cancelled"
     server.api.post(f"{JOBS}/{running}/cancel")
     wait_for(lambda: server.job(running)["status"] == "cancelled", 30)

@@ -1,6 +1,5 @@
 """Tests real workers on a real Redis: several machines, pausing, stopping, freezing and hanging."""
 
-import os
 import re
 import signal
 import time
@@ -9,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.service import alive, running, send
+from tests.service import alive, descendants, running, send
 from tests.support import wait_for
 from tests.web.queued import Stage
 from tinct_core.config.job_file import parse_job
@@ -38,7 +37,7 @@ def wait_for_status(run, status, seconds=180):
 
 
 def process_tree(worker):
-    return [psutil.Process(worker.pid), *psutil.Process(worker.pid).children(recursive=True)]
+    return [psutil.Process(worker.pid), *descendants(worker)]
 
 
 @pytest.mark.exhaustive  # It starts four engines with their ranks, which takes a minute.
@@ -46,12 +45,12 @@ def test_a_job_on_two_machines_gets_both_or_neither_and_resumes_when_one_is_kill
     equals_unbroken = unbroken(job(40, hardware={"devices": 2}))
     run, first = queue.submit(parse_job(job(40, hardware={"machines": 2}))), start_worker(1, OMP_NUM_THREADS="1")
     wait_for(lambda: "only 1 such worker" in queue.view(run).waiting_for)
-    assert not running(first, "tinct_core.engine")
+    assert not running(first, "tinct-engine")
 
     second = start_worker(1)
     wait_for_checkpoint(run, 6)
     assert len(set(queue.view(run).workers)) == 2
-    engines = running(first, "tinct_core.engine") + running(second, "tinct_core.engine")
+    engines = running(first, "tinct-engine") + running(second, "tinct-engine")
     second.kill()
     # Not `is_waiting`: while the dead worker is still remembered, the job may be placed on it again at once.
     wait_for(lambda: run.state.interruptions == 1, 20)
@@ -76,7 +75,7 @@ def test_pause_a_stopped_worker_and_a_new_length_lose_no_step(queue, start_worke
     wait_for_status(run, "paused")
     paused_at = steps_done()
     assert run.newest_checkpoint() == queue.view(run).step == paused_at
-    assert (running(worker, "tinct_core.engine"), QueueSnapshot.now(queue.jobs, queue.machines).job_by_device) == (
+    assert (running(worker, "tinct-engine"), QueueSnapshot.now(queue.jobs, queue.machines).job_by_device) == (
         [],
         {},
     )
@@ -101,7 +100,7 @@ def test_a_hung_rank_is_noticed_and_a_cancel_ends_one_that_ignores_sigterm(queue
     worker = start_worker(TINCT_STALL_SECONDS="10")
     run, waiting = queue.submit(parse_job(job(FOREVER, hardware={"devices": 2}))), queue.submit(parse_job(job(FOREVER)))
     wait_for_checkpoint(run, 3)
-    first = running(worker, "spawn_main")
+    first = running(worker, "tinct-rank")
     stalls = run.state.stalls  # On a busy machine a slow start may have counted as one, which doubles the timeout.
     timeout = 10 * 2**stalls
     first[1].suspend()
@@ -109,7 +108,7 @@ def test_a_hung_rank_is_noticed_and_a_cancel_ends_one_that_ignores_sigterm(queue
     assert (f"no progress for {timeout} s while training" in run.log_file.read_text(), alive(first)) == (True, [])
 
     wait_for_checkpoint(run, run.newest_checkpoint() + 3)
-    processes = [*running(worker, "tinct_core.engine"), *(ranks := running(worker, "spawn_main"))]
+    processes = [*running(worker, "tinct-engine"), *(ranks := running(worker, "tinct-rank"))]
     assert all(run.lock_file.name in str(rank.open_files()) for rank in ranks)
     ranks[1].suspend()
     started = time.monotonic()
@@ -125,18 +124,18 @@ def test_a_frozen_machine_keeps_its_job_and_one_whose_locks_lapsed_writes_nothin
 ):
     run, frozen = queue.submit(parse_job(job(60))), start_worker()
     wait_for_checkpoint(run, 6)
-    [engine], processes = running(frozen, "tinct_core.engine"), process_tree(frozen)
+    [engine], processes = running(frozen, "tinct-engine"), process_tree(frozen)
     send(processes, signal.SIGSTOP)
     [name] = queue.view(run).workers
     other = start_worker()
     wait_for(lambda: name in (queue.view(run).waiting_for or ""), 30)
-    assert (running(other, "tinct_core.engine"), len(queue.snapshot().machines)) == ([], 1)
+    assert (running(other, "tinct-engine"), len(queue.snapshot().machines)) == ([], 1)
 
     # This is what happens when a file server gives up on a client: the lock is free, but its holder is alive.
     (run.path / ".exports.lock").unlink(missing_ok=True)
     run.lock_file.unlink()
     wait_for_checkpoint(run, run.newest_checkpoint() + 12)
-    send(successors := running(other, "tinct_core.engine"), signal.SIGSTOP)
+    send(successors := running(other, "tinct-engine"), signal.SIGSTOP)
     wait_for(lambda: successors[0].status() == psutil.STATUS_STOPPED)
     before = {path: path.stat().st_mtime_ns for path in run.path.rglob("*") if path.is_file()}
     progress = (heartbeat := run.path / "progress.json").read_bytes()
@@ -151,22 +150,9 @@ def test_a_frozen_machine_keeps_its_job_and_one_whose_locks_lapsed_writes_nothin
     assert unbroken(job(60))(run.path)
 
 
-@pytest.fixture
-def fake_engine(tmp_path):
-    """`fake_engine(code)` returns the environment in which a worker's engines run `code` in place of their own."""
-
-    def variables(code):
-        (tmp_path / "site").mkdir(exist_ok=True)
-        hook = f"import os, sys\nif 'tinct_core.engine' in sys.orig_argv:\n    {code}\n"
-        (tmp_path / "site" / "sitecustomize.py").write_text(hook)
-        return {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))}
-
-    return variables
-
-
 def test_a_job_that_gives_way_is_stopped_and_started_again_after_the_task(queue, start_worker, job, fake_engine):
     run = queue.submit(parse_job(job(3)))
-    code = "'/task-' in sys.orig_argv[-2] or (print('up', flush=True), __import__('signal').pause()); os._exit(0)"
+    code = "'/task-' in sys.argv[-2] or (print('up', flush=True), __import__('signal').pause()); os._exit(0)"
     start_worker(1, **fake_engine(code))
     wait_for(lambda: "\nup" in run.log_file.read_text())
     Stage.save(run, 1)
@@ -179,7 +165,7 @@ def test_a_job_that_gives_way_is_stopped_and_started_again_after_the_task(queue,
 def test_training_that_gives_way_to_a_try_ends_with_the_same_weights(queue, start_worker, job, unbroken):
     run, worker = queue.submit(parse_job(job(50))), start_worker(1)
     wait_for_checkpoint(run, 3)
-    send(engines := running(worker, "tinct_core.engine"), signal.SIGSTOP)  # Or it might finish meanwhile.
+    send(engines := running(worker, "tinct-engine"), signal.SIGSTOP)  # Or it might finish meanwhile.
     task = queue.go_ahead(submit_sampling(queue, run, SampleRequest(prompt="a dog", steps=1, pictures=1)).id)
     send(engines, signal.SIGCONT)
     wait_for_status(task, "succeeded")
@@ -194,7 +180,7 @@ def test_a_job_whose_engine_lacks_disk_space_waits_for_that_much(queue, start_wo
     note = (
         f"open({str(short.record_file(DiskShortage))!r}, 'w').write({DiskShortage(needed=10**18).model_dump_json()!r})"
     )
-    start_worker(1, **fake_engine(f"{short.id!r} in sys.orig_argv[-2] and {note}; os._exit(1)"))
+    start_worker(1, **fake_engine(f"{short.id!r} in sys.argv[-2] and {note}; os._exit(1)"))
     wait_for(lambda: other.state.status == "failed")
     assert (short.state.is_waiting, short.state.interruptions, short.state.error) == (True, 0, None)
     wait_for(lambda: "room on the disk: it needs 1,000,000,000.0 GB" in queue.view(short).waiting_for)
@@ -240,7 +226,7 @@ def test_jobs_start_in_their_order_and_one_that_cannot_run_blocks_none(queue, st
     queue.move(runs[3].id, 1)
     queue.stop(runs[2].id, "pause")
     order = tmp_path / "order"
-    start_worker(**fake_engine(f"print(sys.orig_argv[-2], file=open({str(order)!r}, 'a'), flush=True); os._exit(1)"))
+    start_worker(**fake_engine(f"print(sys.argv[-2], file=open({str(order)!r}, 'a'), flush=True); os._exit(1)"))
     wait_for(lambda: runs[1].state.status == "failed")
     assert order.read_text().split() == [str(runs[index].path) for index in (3, 0, 1)]
     assert queue.view(too_large).waiting_for == "a worker with 3 devices; the largest has 2"

@@ -14,12 +14,12 @@ import httpx2
 import psutil
 import pytest
 
-from tests.service import alive, send
+from tests.service import alive, send, supervisor_of
 from tests.support import wait_for
 from tinct_core.queue.job_store import SubmittedRun
 from tinct_core.runs.run import Progress
 
-VICTIMS = ["rank", "supervisor", "slot", "worker", "web", "redis", "redis with its data", "everything"]
+VICTIMS = ["rank", "keeper", "supervisor", "slot", "worker", "web", "redis", "redis with its data", "everything"]
 MOMENTS = ["training", "checkpoint"]
 
 
@@ -37,7 +37,7 @@ class FaultInjector:
         started, checkpoint = time.monotonic(), run.newest_checkpoint()
         self._kill(victim, frozen)
         send(frozen, signal.SIGCONT)
-        if victim in ("rank", "supervisor", "slot", "worker", "everything"):
+        if victim in ("rank", "keeper", "supervisor", "slot", "worker", "everything"):
             wait_for(lambda: not alive(frozen), 30)
             wait_for(lambda: run.newest_checkpoint() > checkpoint + 3 or run.state.status not in ("queued", "running"))
             self.recoveries.append(time.monotonic() - started)
@@ -78,11 +78,11 @@ class FaultInjector:
 
     def _ranks(self, run):
         """Returns the processes that train. With one device, that is the engine itself."""
-        return self.server.running("spawn_main" if run.state.needs.devices > 1 else "tinct_core.engine")
+        return self.server.running("tinct-rank" if run.state.needs.devices > 1 else "tinct-engine")
 
     def _kill(self, victim, ranks):
         server, up = self.server, psutil.Process(self.server.process.pid)
-        [engine] = server.running("tinct_core.engine")
+        [engine] = server.running("tinct-engine")
         if victim == "everything":
             everything = [up, *server.descendants()]
             send(everything, signal.SIGSTOP)
@@ -100,13 +100,15 @@ class FaultInjector:
         elif victim in ("web", "worker"):
             wait_for(lambda: server.running(f"tinct_cli {victim}"))[0].kill()
         else:
-            {"rank": self.rng.choice(ranks), "supervisor": engine.parent(), "slot": engine.parents()[1]}[victim].kill()
+            supervisor = supervisor_of(engine)
+            others = {"keeper": engine.parent(), "supervisor": supervisor, "slot": supervisor.parent()}
+            others.get(victim, self.rng.choice(ranks)).kill()
 
     def check_and_stop(self):
         wait_for(self._is_healthy)
         statuses = [self.server.wait_until_ended(run.id)["status"] for run in self.runs]
         assert statuses == ["succeeded"] * len(self.runs)
-        assert not self.server.running("tinct_core.engine") + self.server.running("multiprocessing")
+        assert not self.server.running("tinct-engine") + self.server.running("tinct-rank")
         assert not any(path for run in self.runs for path in run.scratch.glob("*"))
         self.seen |= set(self.server.descendants())
         assert self.server.press_ctrl_c() == 0

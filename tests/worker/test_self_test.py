@@ -31,6 +31,7 @@ def start(start_worker, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(SITE)
     paths = [tmp_path, Path(__file__).parents[2], *filter(None, [os.environ.get("PYTHONPATH")])]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setenv("TINCT_WARM_START", "0")
     return lambda **faults: start_worker(
         PYTHONPATH=os.pathsep.join(map(str, paths)), FAULTS=json.dumps(faults), NOTES=str(tmp_path / "notes")
     )

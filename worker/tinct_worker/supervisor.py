@@ -23,9 +23,11 @@ from tinct_core.runs.run import ATTEMPT, Progress, Report
 from tinct_core.system import processes
 from tinct_core.system.errors import Conflict, Failure, Lost, NotFound, Stopped
 from tinct_core.system.files import MIN_FREE_BYTES, free_bytes, is_disk_full, locked
+from tinct_core.system.fork_server import Request
 from tinct_core.system.settings import Settings
 from tinct_core.system.tail import last_lines
 from tinct_worker.devices import bound_socket, device_environment
+from tinct_worker.engine_process import EngineProcess, engine_process
 from tinct_worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -63,7 +65,7 @@ def supervise(id: str, token: str, index: int) -> None:
 
 @dataclass
 class Supervisor:
-    """The parent process of one engine. It stops the engine when the job's state asks, on a shutdown or a stall."""
+    """Runs one engine, and stops it when the job's state asks, on a shutdown or a stall."""
 
     settings: Settings
     run: SubmittedRun
@@ -154,7 +156,14 @@ class Supervisor:
         return next((seconds for applies, seconds in reasons if applies), None)
 
     def _run_engine(self, attempt: Attempt) -> ExitReason:
-        engine = self._start_engine(attempt)
+        def is_wanted() -> bool:
+            return self._grace_seconds(self.run.state) is None
+
+        self.run.append_log(f"Starting on {attempt.shares[self.index].machine}.")
+        with engine_process(self._request(attempt), self.run.log_file, is_wanted) as engine:
+            return self._watch(engine) if engine else STOPPED
+
+    def _watch(self, engine: EngineProcess) -> ExitReason:
         # The timeout doubles after each stall, so that a job whose steps really are that slow gets through in the end.
         watchdog = Watchdog(self.run, timeout=self.settings.stall_seconds * 2**self.run.state.stalls)
         # The time is counted down and not read off a clock, so that a suspended machine does not use it up.
@@ -171,24 +180,15 @@ class Supervisor:
                 return STOPPED
         return self._ending(status, asked_to_stop=remaining is not None)
 
-    def _start_engine(self, attempt: Attempt) -> subprocess.Popen[bytes]:
-        allocation, listener = attempt.shares[self.index], self._listener.fileno() if self._listener else None
-        devices, machines = len(allocation.devices), len(attempt.shares)
-        topology = Topology(devices, machines, self.index, attempt.rendezvous, shared_folder=True, listener=listener)
-        topology_json = TypeAdapter(Topology).dump_json(topology).decode()
-        environment = processes.engine_environment()
-        environment |= device_environment(allocation.devices, int(os.environ[DEVICE_COUNT]))
-        environment |= {ATTEMPT: self.token, processes.LOCKS: " ".join(map(str, self._locks))}
-        self.run.append_log(f"Starting on {allocation.machine}.")
-        with self.run.log_file.open("ab") as output:
-            return processes.spawn(
-                processes.python_module("tinct_core.engine", self.run.path, topology_json),
-                env=environment,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                # The run and its devices stay locked for as long as any of the engine's processes lives.
-                pass_fds=[*self._locks, *filter(None, [listener])],
-            )
+    def _request(self, attempt: Attempt) -> Request:
+        devices = attempt.shares[self.index].devices
+        topology = Topology(len(devices), len(attempt.shares), self.index, attempt.rendezvous, shared_folder=True)
+        arguments = [str(self.run.path), TypeAdapter(Topology).dump_json(topology).decode()]
+        environment = processes.engine_environment() | device_environment(devices, int(os.environ[DEVICE_COUNT]))
+        # The run and its devices stay locked for as long as any of the engine's processes lives.
+        listeners = [self._listener.fileno()] if self._listener else []
+        inherited = {processes.LOCKS: self._locks, processes.LISTENER: listeners}
+        return Request("tinct_core.engine", arguments, environment | {ATTEMPT: self.token}, inherited)
 
     def _ending(self, status: int, *, asked_to_stop: bool) -> ExitReason:
         """Interprets the engine's exit status, which is negative if a signal ended it."""
@@ -213,7 +213,7 @@ class Supervisor:
         return ExitReason(kind="failed", cause=self.run.disk_full_message(), error_kind="disk_full")
 
 
-def _status_within(engine: subprocess.Popen[bytes], seconds: float) -> int | None:
+def _status_within(engine: EngineProcess, seconds: float) -> int | None:
     with suppress(subprocess.TimeoutExpired):
         return engine.wait(seconds)
     return None

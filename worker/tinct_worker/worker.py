@@ -22,6 +22,7 @@ from tinct_core.system.settings import Settings
 from tinct_worker.devices import bound_socket, chosen_gpus, describe_machine, unique_worker_name
 from tinct_worker.dispatch import Dispatcher, rq_queue
 from tinct_worker.supervisor import ADDRESS, DEVICE_COUNT, SECONDS_TO_CHECKPOINT
+from tinct_worker.warm_engine import FORK_SERVER, WarmEngine
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def work(settings: Settings, devices: int | None, address: str | None = None) ->
 
 
 class Worker:
-    """Owns this machine's slots (RQ workers) and its GPU self-test, and survives their deaths and Redis outages."""
+    """Owns this machine's slots (RQ workers), warm engine and self-test, and survives their deaths and Redis's."""
 
     def __init__(self, queue: JobQueue, name: str, devices: int | None, address: str | None) -> None:
         self._queue, self._name, self._gpus = queue, name, chosen_gpus(devices)
@@ -55,6 +56,7 @@ class Worker:
         self._dispatcher = Dispatcher(queue.jobs, queue.redis)
         self._slots: list[subprocess.Popen[bytes]] = []
         self._self_test: subprocess.Popen[bytes] | None = None
+        self._warm_engine: WarmEngine | None = None
         self._stopping = SignalFlag()
         self._redis_is_down = False
 
@@ -62,6 +64,7 @@ class Worker:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self._stopping.set())
         adopt_orphans()
+        self._start_warm_engine()
         self._start_self_test()
         threading.Thread(target=self._clean_up_periodically, daemon=True).start()
         log.info("%s is ready, with %d %s device(s).", self._name, self._count, "GPU" if self._gpus else "CPU")
@@ -74,6 +77,14 @@ class Worker:
                 self._redis_is_down = True
                 self._recover()
                 self._stopping.wait(0.5)
+
+    def _start_warm_engine(self) -> None:
+        if self._queue.settings.warm_start and FORK_SERVER not in self._environment:
+            try:
+                self._warm_engine = WarmEngine()
+                self._environment[FORK_SERVER] = self._warm_engine.address
+            except OSError as error:
+                log.warning("No engine can be kept warm, so each job imports its libraries: %s", error)
 
     def _start_self_test(self) -> None:
         """Starts the self-test if a GPU has not been tested with these software versions.
@@ -117,7 +128,11 @@ class Worker:
         if self._self_test and self._self_test.poll() is not None:
             self._self_test = None
         children = (*self._slots, *self._dispatcher.resolvers.running(), self._self_test)
-        end_descendants(spare=[child.pid for child in children if child], patience=1)
+        spare = [child.pid for child in children if child]
+        if self._warm_engine:
+            self._warm_engine.keep_running()
+            spare += self._warm_engine.process_ids()
+        end_descendants(spare, patience=1)
         self._dispatcher.recover()
 
     def _clean_up_periodically(self) -> None:

@@ -5,6 +5,7 @@ A worker's supervisor starts it, and holds the run's lock. TOPOLOGY is a `Topolo
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -14,10 +15,12 @@ from tinct_core.engine.runtime.oom_killer import be_killed_first
 from tinct_core.engine.tasks.train import execute
 from tinct_core.runs.run import Run
 from tinct_core.system.errors import Failure, Refusal, Stopped
+from tinct_core.system.processes import LISTENER, set_name
 from tinct_core.system.settings import Settings
 
 
 def main(folder: str, topology: str) -> int:
+    set_name("tinct-engine")
     run, settings = Run(Path(folder)), Settings.from_environment()
     try:
         if run.is_task:
@@ -26,7 +29,8 @@ def main(folder: str, topology: str) -> int:
             be_killed_first()
             run_task(run, settings)
         else:
-            execute(run, settings, TypeAdapter(Topology).validate_json(topology))
+            listener = int(os.environ[LISTENER]) if os.environ.get(LISTENER) else None
+            execute(run, settings, replace(TypeAdapter(Topology).validate_json(topology), listener=listener))
     except (Failure, Refusal, Stopped) as error:
         return getattr(error, "EXIT_STATUS", 1)  # The cause is in the log and the report.
     return 0

@@ -13,9 +13,11 @@ from typing import Any
 
 import psutil
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
 LOCKS = "TINCT_LOCKS"
 """The environment variable with the descriptors of the locks that an engine inherits and must pass to its ranks."""
+LISTENER = "TINCT_LISTENER"
+"""The one with the descriptor of the socket at which its machines meet, if it has one."""
 _libc = ctypes.CDLL(None)
 
 
@@ -31,6 +33,12 @@ def adopt_orphans() -> None:
     """Makes this process the parent of any descendant that is orphaned, so that `end_descendants` finds it."""
     if sys.platform == "linux":
         _libc.prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def set_name(name: str) -> None:
+    """Names this process for `top` and `ps -e`, in at most 15 bytes. A fork has its parent's command line."""
+    if sys.platform == "linux":
+        _libc.prctl(PR_SET_NAME, name.encode())
 
 
 def end_descendants(spare: Collection[int] = (), *, patience: float | None = None) -> None:

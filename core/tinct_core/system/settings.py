@@ -26,6 +26,8 @@ class Settings:
     upload_bytes: int = 50 * GIB
     stall_seconds: float = 600
     """How long an engine may go without a heartbeat before its supervisor ends it."""
+    warm_start: bool = True
+    """Whether a worker keeps an engine with its libraries imported."""
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -38,6 +40,7 @@ class Settings:
             cache_bytes=int(_number("TINCT_CACHE_GIB", cls.cache_bytes / GIB) * GIB),
             upload_bytes=int(_number("TINCT_UPLOAD_GIB", cls.upload_bytes / GIB) * GIB),
             stall_seconds=_number("TINCT_STALL_SECONDS", cls.stall_seconds),
+            warm_start=_switch("TINCT_WARM_START", cls.warm_start),
         )
 
     def folder(self, name: str) -> Path:
@@ -57,6 +60,12 @@ def _paths(name: str) -> tuple[Path, ...]:
     if re.search(r"(^|[:;])[A-Za-z]:\\", value):  # The colon would cut it in two.
         raise Refusal.of(name, r"holds a Windows path; under WSL2, write D:\ComfyUI as /mnt/d/ComfyUI")
     return tuple(Path(path).expanduser().resolve() for path in value.split(os.pathsep) if path)
+
+
+def _switch(name: str, default: bool) -> bool:
+    if (value := os.environ.get(name, "")) not in ("", "0", "1"):
+        raise Refusal.of(name, "must be 0 or 1")
+    return value == "1" if value else default
 
 
 def _number(name: str, default: float) -> float:

@@ -24,6 +24,7 @@ from tinct_core.config.topology import Topology
 from tinct_core.engine.parallel.rendezvous import Rendezvous, open_rendezvous
 from tinct_core.engine.parallel.watch import POLL_SECONDS, SECONDS_OF_SILENCE, AttemptMonitor, publish
 from tinct_core.engine.reporting.logs import logging_to
+from tinct_core.engine.runtime.forking import why_not_fork
 from tinct_core.engine.runtime.oom_killer import oom_kills
 from tinct_core.engine.runtime.out_of_memory import is_out_of_host_memory, is_out_of_memory
 from tinct_core.engine.runtime.outcome import FallbackLimits, Outcome, RestartRequired, explain_error, failure_kind
@@ -34,17 +35,19 @@ from tinct_core.engine.training.rank import train_rank
 from tinct_core.planner.devices import DeviceSpec
 from tinct_core.runs.run import Run
 from tinct_core.system.errors import Failure, Refusal, Stopped
-from tinct_core.system.processes import LOCKS, describe_signal, die_with
+from tinct_core.system.processes import LOCKS, describe_signal, die_with, set_name
 from tinct_core.system.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# Ranks are spawned, since neither CUDA nor OpenMP survives a fork.
-PROCESSES: Any = multiprocessing.get_context("spawn")
+
+def rank_processes() -> Any:
+    """Returns the multiprocessing context that starts ranks. A fork need not import, but is not always safe."""
+    return multiprocessing.get_context("spawn" if why_not_fork() else "fork")
 
 
 class _Locks:
-    """Passes the launcher's file locks to a rank when it is pickled, so that they are held until the last rank ends."""
+    """Passes the launcher's file locks to a spawned rank, so that they are held until the last rank ends."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, ([DupFd(int(descriptor)) for descriptor in os.environ.get(LOCKS, "").split()],)
@@ -79,9 +82,10 @@ def launch(
     """
     if topology.machines > 1:
         log.info("Waiting for all %d machines.", topology.machines)
+    processes = rank_processes()  # It comes before the store's thread, which a rank does not miss.
     with open_rendezvous(topology) as rendezvous:
         attempt = LaunchAttempt(run, settings, topology, rendezvous, console, device_spec, number=0, limits=limits)
-        while outcome := _run_ranks(attempt):
+        while outcome := _run_ranks(attempt, processes):
             if outcome.traceback:
                 log.error("%s", outcome.traceback, extra={"console": False})
             if outcome.limits is None:
@@ -90,21 +94,21 @@ def launch(
             attempt = replace(attempt, number=attempt.number + 1, limits=outcome.limits)
 
 
-def _run_ranks(attempt: LaunchAttempt) -> Outcome | None:
+def _run_ranks(attempt: LaunchAttempt, processes: Any) -> Outcome | None:
     """Starts the ranks once, and returns why they ended early, or None if all ranks finished."""
     topology = attempt.topology
     monitor = AttemptMonitor(attempt.store("launchers"), topology, joined=attempt.number > 0)
-    monitor.start()
     ranks: dict[int, BaseProcess] = {}
     kills = oom_kills()
     try:
+        for local_rank in topology.local_ranks:
+            process = processes.Process(target=run_rank, args=(attempt, local_rank), daemon=True)
+            # The rank inherits the ignoring of Ctrl-C. The launcher gets Ctrl-C too, and passes it on once.
+            with handling(signal.SIGINT, signal.SIG_IGN):
+                process.start()
+            ranks[topology.machine * topology.devices + local_rank] = process
+        monitor.start()  # Only now, so that a fork inherits no lock that it holds, and no handler of SIGTERM.
         with stop_requests() as stop:
-            for local_rank in topology.local_ranks:
-                process = PROCESSES.Process(target=run_rank, args=(attempt, local_rank), daemon=True)
-                # The rank inherits the ignoring of Ctrl-C. The launcher gets Ctrl-C too, and passes it on once.
-                with handling(signal.SIGINT, signal.SIG_IGN):
-                    process.start()
-                ranks[topology.machine * topology.devices + local_rank] = process
             terminated = False
             while not ((outcome := monitor.outcome) or monitor.all_finished):
                 time.sleep(POLL_SECONDS)
@@ -152,7 +156,9 @@ def run_rank(attempt: LaunchAttempt, local_rank: int) -> None:
     launcher = multiprocessing.parent_process()
     if launcher and not launcher.is_alive():  # The launcher died while this process was importing.
         os._exit(1)
+    set_name("tinct-rank")
     warnings.simplefilter("ignore")
+    logging.getLogger("tinct_core").handlers.clear()  # A fork has the launcher's.
     topology, run = attempt.topology, Run(attempt.run)
     attempt.rendezvous.configure_backends(override=topology.machines == 1)
     if topology.torchrun_rank is None:  # torchrun divides the cores between its processes itself.

@@ -12,6 +12,7 @@ from tinct_core.engine.model.loading import ModelFiles
 from tinct_core.engine.reporting.logs import logging_to
 from tinct_core.engine.reporting.reporter import Reporter
 from tinct_core.engine.runtime.device import ComputeDevice, choose_device, current_device_spec, release_memory
+from tinct_core.engine.runtime.forking import device_spec_from_a_fork
 from tinct_core.engine.runtime.oom_killer import limits_after_kill, note_for_oom_kill
 from tinct_core.engine.runtime.outcome import FallbackLimits, RestartRequired, explain_error, failure_kind
 from tinct_core.engine.runtime.peers import Peers
@@ -36,8 +37,9 @@ log = logging.getLogger(__name__)
 def execute(run: Run, settings: Settings, topology: Topology | None = None, *, console: bool = False) -> None:
     """Trains the run from its last checkpoint. On the first machine, returns only if the export is verified."""
     topology = topology or Topology.of(run.job.hardware)
+    find_device_spec = device_spec_from_a_fork if topology.size > 1 else current_device_spec  # Ranks are forked.
     if topology.torchrun_rank:  # Another process of this machine holds the run folder, and may still be making it.
-        launch(run.path, settings, topology, current_device_spec(topology.devices), FallbackLimits(), console=False)
+        launch(run.path, settings, topology, find_device_spec(topology.devices), FallbackLimits(), console=False)
         return
 
     with reporting(run, settings, console=console) as reporter:
@@ -47,7 +49,7 @@ def execute(run: Run, settings: Settings, topology: Topology | None = None, *, c
             shutil.rmtree(run.scratch, ignore_errors=True)
         if run.job.output.push_to and topology.machine == 0:
             check_repository(run.job.output)
-        device_spec, resumed_at = current_device_spec(topology.devices), run.newest_checkpoint()
+        device_spec, resumed_at = find_device_spec(topology.devices), run.newest_checkpoint()
         if after_kill:
             fallback = FallbackPolicy(run, device_spec, after_kill)
             log.warning("%s", fallback.announcement(after_kill, f"{HOST_RAN_OUT} in the last attempt"))

@@ -1,0 +1,23 @@
+"""Tests what a process that is forked from the warm engine can do, on a CPU and on a GPU."""
+
+import json
+import os
+from contextlib import closing
+
+import pytest
+
+from tests.support import warm_engine
+from tinct_core.system.fork_server import ForkedProcess, Request
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_fork_gets_its_own_threads_and_devices_and_forks_its_ranks(tmp_path, gpu):
+    # As in a worker, the warm engine sees every GPU, and the job's environment says which it may use.
+    address, output = warm_engine().address, tmp_path / "output"
+    request = Request("tests.engine.fork_probe", [], os.environ | {"OMP_NUM_THREADS": "3"}, {})
+    with closing(ForkedProcess(address)) as process, output.open("wb") as file:
+        assert process.is_ready(120)
+        process.start(request, file.fileno())
+        assert process.wait(60) == 7, output.read_text()
+    after_computing = "spawn" if gpu else "fork"
+    assert json.loads(output.read_text().splitlines()[-1]) == [["diffusers"], 3, gpu, 0, "fork", after_computing]

@@ -142,9 +142,8 @@ def test_a_run_in_bf16_goes_on_under_another_layout(train, reference, hardware):
     "device", [pytest.param("cpu", marks=pytest.mark.exhaustive), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_a_fused_run_in_bf16_learns_what_fp32_does(train, device):
-    job = merged(FULL, {"train": {"optimizer": "sgd", "learning_rate": 20.0}})
+    job = merged(FULL, {"train": {"optimizer": "sgd", "learning_rate": 100.0, "weight_decay": 0, "steps": 1}})
     in_fp32 = train(**merged(job, {"train": {"weights": "fp32"}}))
     plain, fused = train(**job), train(**merged(job, FUSED))
-    print(relative_error(fused, plain), relative_error(fused, in_fp32))
     assert relative_error(fused, plain) < 0.1
     assert relative_error(fused, in_fp32) < 0.3

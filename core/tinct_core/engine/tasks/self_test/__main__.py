@@ -10,19 +10,24 @@ from pathlib import Path
 from tinct_core.doctor.trials import PLAIN, TrialResult, result_file
 from tinct_core.engine.runtime.device import release_memory
 from tinct_core.engine.runtime.out_of_memory import is_out_of_host_memory, is_out_of_memory
-from tinct_core.engine.tasks.self_test import paths, rates
+from tinct_core.engine.tasks.self_test import full_fine_tune, paths, rates
 from tinct_core.system.errors import Failure, Refusal
 from tinct_core.system.files import write_text
 
-MEASUREMENTS = {"rates": rates.measure_rates, "compile_rates": rates.measure_compile_rates}
+OWN_TRIALS = {
+    PLAIN: paths.try_plain,
+    "bf16_weights": full_fine_tune.try_bf16_weights,
+    "fused_backward": full_fine_tune.try_fused_backward,
+    "rates": rates.measure_rates,
+    "compile_rates": rates.measure_compile_rates,
+}
+"""The trials that are not a LoRA run through one fast path."""
 FRAMES_SHOWN = 3
 
 
 def run_trial(trial: str, folder: Path) -> TrialResult:
     try:
-        if trial == PLAIN:
-            return paths.try_plain(folder)
-        return MEASUREMENTS[trial](folder) if trial in MEASUREMENTS else paths.try_path(trial, folder)
+        return OWN_TRIALS[trial](folder) if trial in OWN_TRIALS else paths.try_path(trial, folder)
     except Exception as error:
         if trial != PLAIN and (is_out_of_memory(error) or is_out_of_host_memory(error)):
             return TrialResult(status="skipped", detail="There was too little free memory for it.")

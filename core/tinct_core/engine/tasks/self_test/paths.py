@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 
 from tinct_core.config.job_file import parse_job
 from tinct_core.config.overrides import changed_job
-from tinct_core.doctor.trials import TrialResult
+from tinct_core.doctor.trials import TrialResult, result_file
 from tinct_core.engine.checkpoint.state import Checkpoint
 from tinct_core.engine.model.int8_arithmetic import int8_product
 from tinct_core.engine.model.quantization import QuantizedLinear
@@ -36,6 +36,7 @@ QUANTIZED = {"w8a8": 0.1, "int8": 0.05, "fp8": 0.15, "nf4": 0.4}
 """The relative error allowed for each quantized format, whose own error comes on top."""
 HOST_BOUND = Rates(host_seconds_a_layer=10)
 """With these rates, the planner takes CUDA graphs wherever it can."""
+NOT_TAKEN = "The run did not take this path, and gave no reason."
 
 Tables = dict[str, dict[str, Any]]
 
@@ -44,11 +45,16 @@ def plain_run(folder: Path) -> Run:
     return Run(folder / "plain")
 
 
+def has_passed(trial: str, folder: Path) -> bool:
+    file = result_file(folder, trial)
+    return file.exists() and TrialResult.model_validate_json(file.read_bytes()).status == "passed"
+
+
 def try_plain(folder: Path) -> TrialResult:
     """Trains the run that the others are compared with, as a job does, up to its verified file."""
     save_small_base(folder / "base")
     save_pictures(folder / "pictures")
-    with _opened(folder, "plain", {}) as run:
+    with opened(folder, "plain", {}) as run:
         execute(run, Settings(folder))
     if not _update(run).norm() > 0:
         raise Failure("Training changed no weight.")
@@ -63,7 +69,7 @@ def try_path(path: str, folder: Path) -> TrialResult:
     if path == "cuda_graphs":
         device_spec = device_spec.model_copy(update={"rates": HOST_BOUND})
     graphs_before = counters["stats"]["unique_graphs"]
-    with _opened(folder, path, _changes(path)) as run, _quantized_layers() as layers:
+    with opened(folder, path, _changes(path)) as run, _quantized_layers() as layers:
         if path == "nccl":
             execute(run, Settings(folder))
         elif path == "cuda_graphs" and not FallbackPolicy(run, device_spec, limits).plan.cuda_graphs:
@@ -82,13 +88,16 @@ def try_path(path: str, folder: Path) -> TrialResult:
     }.get(path, stored and all(weight.itemsize == 1 for weight in stored))
     if not was_taken:
         fallbacks = (line.split(" ", 2)[2] for line in run.log_file.read_text().splitlines() if "; going on" in line)
-        raise Failure(next(fallbacks, "The run did not take this path, and gave no reason."))
+        raise Failure(next(fallbacks, NOT_TAKEN))
 
     if path == "w8a8" and device_spec.is_gpu and int8_product.on(stored[0].device) is int8_product.plain:
         raise Failure("Its fused kernels do not run on this GPU, and without them it is slower than int8.")
 
-    expected, tolerance = _update(plain_run(folder)), QUANTIZED.get(path, ROUNDING)
-    error = float((_update(run) - expected).norm() / expected.norm())
+    expected = _update(plain_run(folder))
+    return judged(float((_update(run) - expected).norm() / expected.norm()), QUANTIZED.get(path, ROUNDING))
+
+
+def judged(error: float, tolerance: float) -> TrialResult:
     detail = f"Its update is {error:.1%} from the plain one, where {tolerance:.0%} is allowed."
     return TrialResult(status="passed" if error <= tolerance else "failed", detail=detail)
 
@@ -107,7 +116,7 @@ def _changes(path: str) -> Tables:
 
 
 @contextmanager
-def _opened(folder: Path, name: str, changes: Tables) -> Iterator[Run]:
+def opened(folder: Path, name: str, changes: Tables) -> Iterator[Run]:
     """Opens a run of the plain job with these changes."""
     # Adam and clipping would both hide a gradient of the wrong size.
     sgd = {"optimizer": "sgd", "learning_rate": 0.5, "max_grad_norm": 0}

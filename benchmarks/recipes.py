@@ -4,11 +4,12 @@
 
 FOLDER is the output of small_base.py. Each recipe trains each held-out subject with three seeds, and the table gives
 the mean over the seeds and their range. Runs and measurements are kept in FOLDER/recipes, so a second call only adds
-what is missing.
+what is missing. Delete that folder after changing a recipe.
 """
 
 import argparse
 import json
+import sys
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
@@ -17,13 +18,14 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from small_base import MODEL, Judge, train
+from small_base_data import class_of
 from small_base_lora import LEARNING_RATE, Evaluation, loaded, lora_job
 
 from tinct_core.runs.run import Run
 
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
-    "preservation": {"prior": {"kind": "output", "prompt": "dog"}},
+    "preservation": {"prior": {"kind": "output"}},
     "ema": {"train": {"ema_decay": 0.99}},
     "stratified": {"train": {"stratified_timesteps": True}},
     # The product of the two matrices' rates stays the same, so that this is not merely a higher rate.
@@ -59,6 +61,8 @@ class Comparison:
         def mean(score: str, step: int) -> float:
             return fmean(self._measure(recipe, subject, seed, score, step) for subject in self._subjects)
 
+        if (in_base := mean("likeness", 0)) >= target:
+            sys.exit(f"The untouched base already has a likeness of {in_base:.2f}; give a higher --likeness.")
         steps = None
         for earlier, step in pairwise([0, *STEPS]):
             before, after = mean("likeness", earlier), mean("likeness", step)
@@ -84,7 +88,10 @@ class Comparison:
         if (run := Run(folder)).output.exists():
             return run
         watching = {"train": {"steps": STEPS[-1], "checkpoint_every": STEPS.step}, "samples": {"prompts": []}}
-        return train(lora_job(self._base, subject, seed, watching, RECIPES[recipe]), folder)
+        job = lora_job(self._base, subject, seed, watching, RECIPES[recipe])
+        if "prior" in job:
+            job["prior"]["prompt"] = class_of(subject)
+        return train(job, folder)
 
 
 def spread(values: Sequence[float], style: str) -> str:

@@ -1,6 +1,8 @@
 """The scores of one round of previews. A score is None if its scorer, or a prompt that it needs, is missing."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue
+
+from tinct_core.config.job import Samples
 
 COPY = 0.95
 """Without the copy test, a preview that is this similar to a training picture counts as a copy of it."""
@@ -8,6 +10,17 @@ MATCH = 0.75
 """A preview whose edges correlate this well with a picture's is a copy. docs/measurements.md has the figures."""
 MARGIN = 0.01
 """A score must be higher by this much to count as better."""
+SCORING_OPTIONS = {
+    "prompts",
+    "class_prompts",
+    "negative_prompt",
+    "steps",
+    "guidance",
+    "size",
+    "scorer",
+    "prompt_scorer",
+}
+"""The keys of `[samples]` that a step's scores depend on."""
 
 
 class Likeness(BaseModel):
@@ -23,7 +36,7 @@ class Likeness(BaseModel):
     copies: float | None = None
     """The fraction of the previews that are copies, by their edges."""
     following: float | None = None
-    """1 if the previews clearly fit their prompts better than the training pictures do, and 0 if no better."""
+    """The mean probability that a preview fits its prompt better than the class, a caption or another prompt."""
     class_likeness: float | None = None
     """The likeness of the class prompts' previews, which lack the trigger."""
     bleed: float | None = None
@@ -32,3 +45,18 @@ class Likeness(BaseModel):
     @property
     def has_copies(self) -> bool:
         return (self.copying or 0) >= COPY if self.copies is None else self.copies > 0
+
+
+class EarlierScores(BaseModel):
+    """The scores from before the previews or the scorers were changed. They do not compare with later ones."""
+
+    likeness: list[Likeness]
+    recommended: int | None
+
+
+def scoring_options(samples: Samples) -> dict[str, JsonValue]:
+    """Returns the options that scores depend on, less those that are off, since that only takes a score away."""
+    if not (samples.prompts and samples.has_scorer):
+        return {}
+    options = samples.model_dump(mode="json", include=SCORING_OPTIONS)
+    return {name: value for name, value in options.items() if value not in ([], "none")}

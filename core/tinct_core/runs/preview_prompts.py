@@ -1,13 +1,15 @@
 """Derives the prompts that scoring needs from a job's own: without the trigger, and for the class."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from tinct_core.config.job import Job
+from tinct_core.data.caption_syntax import plain_caption
 from tinct_core.data.captions import FILLER, mentions, with_class
 from tinct_core.data.records import Picture
 
 CLASS_PROMPTS = 2
+RIVAL_CAPTIONS = 8
 
 
 def without_trigger(prompt: str, job: Job) -> str:
@@ -32,18 +34,28 @@ def default_class_prompts(job: Job) -> list[str]:
     return prompts[:CLASS_PROMPTS] or ([job.prior.prompt] if job.prior and job.prior.prompt else [])
 
 
-def prompts_to_follow(job: Job, pictures: Iterable[Picture]) -> dict[int, str]:
-    """Returns the text that the prompt scorer gets for each preview that can show whether prompts are followed.
+def texts_to_tell_apart(job: Job, pictures: Sequence[Picture]) -> list[str]:
+    """Returns the texts among which the prompt scorer must pick a preview's own. The trigger means nothing to it.
 
-    The trigger means nothing to that scorer. A training caption, or a prompt that names only the subject, is left out,
-    since a model that ignores its prompt satisfies it too.
+    Besides the prompts, these are the class and some training captions, which fit a preview that ignores its prompt.
     """
-    captions = {picture.caption for picture in pictures}
+    captions = list(dict.fromkeys(picture.caption for picture in pictures))[:RIVAL_CAPTIONS]
+    texts = (*job.samples.prompts, *_triggers(job), *map(plain_caption, captions))
+    return [text for text in dict.fromkeys(without_trigger(text, job) for text in texts) if _words(text) - FILLER]
+
+
+def prompts_to_follow(job: Job, pictures: Sequence[Picture]) -> dict[int, str]:
+    """Returns the text in `texts_to_tell_apart` for each preview that can show whether prompts are followed.
+
+    A training caption, or a prompt that names only the subject, is left out, since a model that ignores its prompt
+    satisfies it too. So is a prompt that has no other text to be told from.
+    """
+    captions, texts = {picture.caption for picture in pictures}, texts_to_tell_apart(job, pictures)
     subject = FILLER.union(*map(_words, _triggers(job)))
     return {
         index: without_trigger(prompt, job)
         for index, prompt in enumerate(job.samples.prompts)
-        if _words(prompt) - subject and prompt not in captions
+        if _words(prompt) - subject and prompt not in captions and len(texts) > 1
     }
 
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from tinct_core.data.pictures import BadPicture, decode_small
-from tinct_core.runs.run import Run
+from tinct_core.runs.run import Report, Run
 from tinct_core.system.errors import NotFound
 
 NAME = re.compile(r"step-(\d+)-(\d+)\.png")
@@ -36,8 +36,10 @@ def sheet_of(run: Run, step: int) -> dict[str, dict[int, str]]:
             sheet.setdefault(float(match[3]), {})[int(match[2])] = f"{run.samples.name}/{match[0]}"
     if prompts := {index for paths in sheet.values() for index in paths}:
         previews = previews_by_step(run)
-        # A run that starts from a LoRA has no previews of the base.
-        for strength, at in ((1, step),) if run.written_job().method.start_from else ((0, 0), (1, step)):
+        method = run.written_job().method
+        # A run that starts from a LoRA has no previews of the base, and a full fine-tune none with changed prompts.
+        lacks_base = method.start_from or (method.is_full and run.read_or_default(Report).earlier_scores)
+        for strength, at in ((1, step),) if lacks_base else ((0, 0), (1, step)):
             sheet.setdefault(
                 strength, {index: path for index, path in previews.get(at, {}).items() if index in prompts}
             )

@@ -70,18 +70,13 @@ class Ranking:
         sentence = f"{verdict}: it {_listed(facts)}" if facts else verdict
         if (last := trained[-1]) is not best:
             sentence += f", while step {last.step:,} {self._drawback(last, best)}"
-        return sentence + "; prompt following could not be judged" * self._cannot_judge + "."
-
-    @property
-    def _cannot_judge(self) -> bool:
-        """Whether the prompt scorer sees no prompt followed even by the base, so that its scores mean nothing."""
-        return self.base.following is not None and self.base.following <= 0
+        return sentence + "."
 
     def _counts(self, at: Likeness) -> bool:
         if self.goal == "style":
             return at.step > 0
         if at.score is None:
-            return at.step > 0 and self.goal == "subject" and at.following is not None and not self._cannot_judge
+            return at.step > 0 and self.goal == "subject" and at.following is not None
         return at.step > 0 and (self.base.score is None or at.score > self.base.score + MARGIN)
 
     def _replaces(self, later: Likeness, best: Likeness) -> bool:
@@ -107,7 +102,7 @@ class Ranking:
 
     def _harms(self, at: Likeness) -> dict[str, float]:
         """Returns what training has cost by each score that the step has."""
-        base = None if self._cannot_judge else self.base.following
+        base = self.base.following
         lost = None if base is None or at.following is None else base - at.following
         harms = {"copies": at.copies, "following": lost, "bleed": None if self.goal == "style" else at.bleed}
         return {name: max(0, harm) for name, harm in harms.items() if harm is not None}

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue
 
 from tinct_core.config.job import Goal, Job
 from tinct_core.config.job_file import job_toml, stored_job
@@ -18,7 +18,7 @@ from tinct_core.config.values import Precision
 from tinct_core.data.listing import RUN_MARK
 from tinct_core.data.records import Picture
 from tinct_core.runs.job_defaults import resolve_defaults
-from tinct_core.runs.likeness import Likeness
+from tinct_core.runs.likeness import EarlierScores, Likeness
 from tinct_core.runs.manifest import Manifest
 from tinct_core.system.errors import FailureKind, Lost, Refusal
 from tinct_core.system.files import atomic_folder, free_bytes, locked, sha256, size_in_words, size_of, write_text
@@ -127,11 +127,19 @@ class Report(Stored):
     """The `samples.goal` that `recommended` was chosen for."""
     recommended: int | None = None
     """The step of the best checkpoint, by the scores in `likeness`."""
+    scored_with: dict[str, JsonValue] = {}
+    """The options of `[samples]` that gave the scores in `likeness`."""
+    earlier_scores: list[EarlierScores] = []
     early_stop: EarlyStop | None = None
     finished_steps: list[int] = []
     """The steps at which the run has finished. It has several once it is extended."""
     error_kind: FailureKind | None = None
     error: str | None = None
+
+    @property
+    def recommended_earlier(self) -> list[int]:
+        """The steps that were recommended before the previews changed. Their checkpoints stay too."""
+        return [earlier.recommended for earlier in self.earlier_scores if earlier.recommended]
 
     def stopped_at(self, newest_checkpoint: int, steps: int) -> int | None:
         """Returns the step at which the run ended early, unless it has gone on or been given another length since."""

@@ -84,6 +84,13 @@ def step_scores(report: Report) -> list[StepScores]:
     return [StepScores(**dict(at), overall=ranking.overall(at) if has_overall else None) for at in report.likeness]
 
 
+def _reason(report: Report) -> str | None:
+    sentences = [Ranking(report.likeness, report.goal).reason()]
+    if steps := report.recommended_earlier:
+        sentences.append(f"Before the previews changed, step {steps[-1]:,} was recommended; its scores do not compare.")
+    return " ".join(filter(None, sentences)) or None
+
+
 def scorecard(run: Run, steps: int) -> Scorecard:
     """Describes the scores of a run whose length is `steps`."""
     report = run.read_or_default(Report)
@@ -92,7 +99,7 @@ def scorecard(run: Run, steps: int) -> Scorecard:
         goal=report.goal,
         steps=step_scores(report),
         recommended=report.recommended,
-        reason=Ranking(report.likeness, report.goal).reason(),
+        reason=_reason(report),
         missing={score: cause for score, cause in errors.items() if cause},
         stopped_at=report.stopped_at(run.newest_checkpoint(), steps),
         sheet=sheet_of(run, report.recommended) if report.recommended else {},

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import small_job
 from tinct_core.config.job_file import parse_job
-from tinct_core.runs.likeness import Likeness
-from tinct_core.runs.preview_prompts import default_class_prompts, prompts_to_follow
+from tinct_core.runs.likeness import Likeness, scoring_options
+from tinct_core.runs.preview_prompts import default_class_prompts, prompts_to_follow, texts_to_tell_apart
 from tinct_core.runs.recommendation import Ranking
 
 FIELDS = ("score", "copies", "following", "bleed")
@@ -73,12 +73,6 @@ def test_only_the_test_for_copies_can_say_that_there_is_none():
     assert ranked.reason() == "Step 1 is recommended: it has a likeness of 0.89 against the base's 0.10."
 
 
-def test_prompt_following_does_not_count_if_the_scorer_sees_none_in_the_base():
-    ranked = ranking("subject", [(0.2, 0, -0.1, 0), (0.6, 0, 0.3, 0), (0.7, 0, -0.9, 0)])
-    assert best_step(ranked) == 2
-    assert ranked.reason().endswith("copies no picture and does not bleed; prompt following could not be judged.")
-
-
 def test_only_rounds_in_a_row_that_are_clearly_worse_count():
     worse, level = (0.6, 0, 0.9, 0.3), (0.595, 0, 0.9, 0.1)
     assert ranking("subject", [BASE, BASE, BASE]).rounds_worse() == 0
@@ -121,4 +115,23 @@ def test_the_default_class_prompts(job, expected):
 
 def test_the_prompt_scorer_gets_only_prompts_that_ask_for_something_and_no_trigger():
     job = job_with("sks dog", ["a photo of sks dog", "sks dog on a sofa", "sks dog on a beach"])
-    assert prompts_to_follow(job, [SimpleNamespace(caption="sks dog on a sofa")]) == {2: "dog on a beach"}
+    pictures = [SimpleNamespace(caption=caption) for caption in ("sks dog on a sofa", "sks dog, {wet|dry}", "a photo")]
+    assert prompts_to_follow(job, pictures) == {2: "dog on a beach"}
+    assert texts_to_tell_apart(job, pictures) == [
+        "a photo of dog",
+        "dog on a sofa",
+        "dog on a beach",
+        "dog",
+        "dog, wet",
+    ]
+    assert prompts_to_follow(job_with("sks", ["sks on a beach"]), [SimpleNamespace(caption="sks")]) == {}
+
+
+@pytest.mark.parametrize(
+    ("change", "is_changed"),
+    [({"prompts": ["b"]}, True), ({"size": 256}, True), ({"every": 7}, False), ({"scorer": "none"}, False)],
+)
+def test_only_what_changes_a_score_sets_the_earlier_ones_aside(change, is_changed):
+    samples = {"prompts": ["a"], "prompt_scorer": "owner/clip"}
+    before, after = (scoring_options(job_with("sks", **options).samples) for options in (samples, samples | change))
+    assert (not after.items() <= before.items()) == is_changed

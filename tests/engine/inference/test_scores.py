@@ -1,6 +1,9 @@
 """Copies, prompt following and bleed; the sheet of strengths; and ending a run that gets worse."""
 
 import json
+import os
+import signal
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,9 +25,11 @@ from tinct_core.engine.reporting.reporter import Reporter
 from tinct_core.engine.tasks import train as train_task
 from tinct_core.runs.likeness import MATCH
 from tinct_core.runs.model_files import describe
-from tinct_core.runs.run import EarlyStop, Report
+from tinct_core.runs.preview_prompts import texts_to_tell_apart
+from tinct_core.runs.run import EarlyStop, Progress, Report
 from tinct_core.runs.scorecard import scorecard
-from tinct_core.system.errors import Failure, Refusal
+from tinct_core.system import hub as hub_module
+from tinct_core.system.errors import Failure, Refusal, Stopped
 
 WORDS = ["<unk>", "toy", "on", "a", "beach", "</s>"]
 
@@ -83,12 +88,14 @@ def test_a_round_has_every_score(train, scorer, photos, tmp_path, settings, hard
     assert run.job.samples.class_prompts == ["toy", "toy on a beach"]
     base, trained = ([Image.open(path) for path in sorted(run.samples.glob(f"step-00000{step}-*"))] for step in (0, 1))
     pictures, embed = [Image.open(path) for path in photos.glob("*.png")], Embedder(str(scorer))
-    references, fit = torch.stack(list(map(embed, pictures))), ContrastiveScorer(str(folder), ["toy on a beach"])
+    references, texts = torch.stack(list(map(embed, pictures))), texts_to_tell_apart(run.job, run.manifest.pictures)
+    assert texts[:2] == ["toy", "toy on a beach"]
 
     def likeness(previews):
         return (torch.stack(list(map(embed, previews))) @ references.T).mean().item()
 
-    following = np.mean([torch.tanh((fit(trained[1]) - fit(picture)) / 2).item() for picture in pictures])
+    of_class, own, *of_captions = ContrastiveScorer(str(folder), texts)(trained[1])
+    following = (own - max(of_class, *of_captions)).sigmoid().item()
     first, last = run.read(Report).likeness
     expected = likeness(trained[:2]), likeness(trained[2:]) - likeness(base[2:]), following
     assert (last.score, last.bleed, last.following) == pytest.approx(expected, abs=2e-4)
@@ -96,7 +103,8 @@ def test_a_round_has_every_score(train, scorer, photos, tmp_path, settings, hard
 
     # One step hardly moves a random model. So here training photos stand in for a preview and for the class's.
     context = SimpleNamespace(run=run, cache=settings.folder("cache"), reporter=Reporter(run))
-    Scorer(context).score(2, [pictures[0], trained[1], *pictures[:2]])
+    (scoring := Scorer(context)).load()
+    scoring.score(2, [pictures[0], trained[1], *pictures[:2]])
     overfitted, bleed = run.read(Report).likeness[-1], likeness(pictures[:2]) - likeness(base[2:])
     assert (overfitted.copies, overfitted.bleed) == pytest.approx((0.5, bleed), abs=1e-4)
     assert abs(bleed) > 1e-3
@@ -114,6 +122,63 @@ def test_a_missing_scorer_loses_only_its_own_score(train, scorer, tmp_path, miss
     assert (present, card.steps[1].copies) == ([has_likeness, has_likeness, not has_likeness], 0)
     assert list(card.missing) == ["prompt following" if has_likeness else "likeness"]
     assert len(list(run.samples.iterdir())) == (4 if has_likeness else 2)
+
+
+@pytest.mark.export(False)
+def test_a_download_shows_its_progress_and_ends_on_a_pause(train, scorer, hub, monkeypatch):  # noqa: F811
+    hub.repositories["owner/scorer"] = scorer
+    update, advance, shown, ended = hub_module._Bar.update, Reporter.advance, [], threading.Event()
+
+    def never_finishing(bar, count):
+        try:
+            while bar._logs and not ended.wait(0.05):
+                update(bar, bar.total // 200)
+        except Exception:
+            ended.set()
+            raise
+
+    def pausing(reporter, *progress):
+        advance(reporter, *progress)
+        if (now := reporter._run.read(Progress)).stage == "downloading a scorer":
+            shown.append(now.share_done)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    samples = {"prompts": ["toy"], "steps": 1, "scorer": "owner/scorer", "prompt_scorer": "none"}
+    with monkeypatch.context() as patch:
+        patch.setattr(hub_module._Bar, "update", never_finishing)
+        patch.setattr(Reporter, "advance", pausing)
+        with pytest.raises(Stopped, match="during the previews of step 0"):
+            train(into="run", samples=samples, train={"steps": 1})
+        assert ended.wait(5)
+    assert 0 < shown[-1] < 1
+    assert train.run.read(Report).likeness_error is None
+
+
+@pytest.mark.parametrize("layout", usually(["single", "fsdp", "zero3", "full"], "single"))
+@pytest.mark.export(False)
+def test_scores_start_anew_with_other_prompts_beside_the_base_drawn_again(train, scorer, layout):  # noqa: F811
+    def trained(into, prompt, steps):
+        samples = {"prompts": [prompt], "class_prompts": ["toy"], "every": 1, "steps": 1, "goal": "style"}
+        return train(
+            into=into,
+            samples=samples | {"scorer": str(scorer), "prompt_scorer": "none"},
+            train={"steps": steps, "learning_rate": 1e-3 if layout == "full" else 0.05, "keep_checkpoints": 1},
+            method={"kind": "full" if layout == "full" else "lora"},
+            hardware={"devices": 2, "strategy": layout} if layout in ("fsdp", "zero3") else {},
+        )
+
+    before = trained("run", "a toy", 2).read(Report).likeness
+    run, unchanged = trained("run", "a beach", 3), trained("unchanged", "a beach", 3)
+    report, fresh = run.read(Report), unchanged.read(Report).likeness
+    assert [at.step for at in report.likeness] == [0, 2, 3][layout == "full" :]
+    for at in report.likeness:
+        expected = fresh[at.step].score, None if layout == "full" else fresh[at.step].bleed
+        assert (at.score, at.bleed) == pytest.approx(expected, abs=2e-4)
+    if layout != "full":
+        base, with_adapter = (pixels(unchanged.samples / f"step-00000{step}-00.png") for step in (0, 2))
+        assert abs(pixels(run.samples / "step-000000-00.png") - base).max() <= 1 < abs(with_adapter - base).max()
+    assert (report.earlier_scores[0].likeness, 2 in run.checkpoint_folders()) == (before, True)
+    assert "Before the previews changed, step 2 was recommended" in scorecard(run, 3).reason
 
 
 SCORES = [0.1, 0.6, 0.5, 0.4, 0.3, 0.3, 0.3, 0.3, 0.3, 0.3]

@@ -18,7 +18,7 @@ from tinct_core.engine.optim.ema import EMA_KEY
 from tinct_core.engine.runtime.peers import Peers
 from tinct_core.runs.checkpoint_index import CheckpointIndex, Counters, is_whole
 from tinct_core.runs.model_files import delivered_steps
-from tinct_core.runs.run import Run
+from tinct_core.runs.run import Report, Run
 from tinct_core.system.errors import Failure
 from tinct_core.system.files import atomic_folder, remove_folder, sync
 
@@ -133,6 +133,7 @@ def _prune(run: Run, newest: int, recommended: int | None) -> None:
     earlier = {step: Checkpoint(folder) for step, folder in run.checkpoint_folders().items() if step <= newest}
     asked_for = [step for step, checkpoint in earlier.items() if not checkpoint.is_interim()]
     kept = {newest, recommended, *delivered_steps(run), *asked_for[-run.job.train.keep_checkpoints :]}
+    kept.update(run.read_or_default(Report).recommended_earlier)
     for step in earlier.keys() - kept:
         remove_folder(earlier[step].path, run.scratch)
 

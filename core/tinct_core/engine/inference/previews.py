@@ -18,7 +18,7 @@ from torch import Tensor
 from tinct_core.config.job import Samples
 from tinct_core.engine.data.cache import TextCache
 from tinct_core.engine.inference.sampling import decode, denoise
-from tinct_core.engine.inference.scoring import Scorer
+from tinct_core.engine.inference.scoring import Scorer, set_aside_outdated_scores
 from tinct_core.engine.model.inference_setup import resident
 from tinct_core.engine.model.training_module import TrainingModule
 from tinct_core.engine.parallel.context import RankContext
@@ -78,9 +78,23 @@ class Previews:
         run = self.context.run
         return bool(run.job.samples.prompts) and (step % run.job.samples.every == 0 or step == run.steps)
 
+    def start(self, steps_done: int) -> bool:
+        """Sets aside scores that no longer compare. Returns whether the base is then to be drawn again, as step 0."""
+        context, needs_base = self.context, False
+        if context.peers.is_first:
+            set_aside_outdated_scores(context, steps_done)
+            report, job = context.run.read(Report), context.run.job
+            has_base = not job.method.is_full  # A full fine-tune has overwritten it.
+            needs_base = bool(report.earlier_scores) and not report.likeness and has_base and job.samples.has_scorer
+        return context.peers.broadcast(needs_base)
+
     def draw(self, step: int, stop: StopVote) -> bool:
         """Generates and scores the previews, unless the ranks vote to stop. Returns whether the step is recommended."""
-        context, prompts = self.context, self._prompts()
+        context = self.context
+        if context.peers.is_first and context.limits.previews:
+            self._scorer.load(stop.take)
+        stop.wait_for_first_rank()
+        prompts = self._prompts()
         try:
             if not context.limits.previews:
                 context.reporter.preview_failed(step)
@@ -108,7 +122,7 @@ class Previews:
         samples, peers = self.context.run.job.samples, self.context.peers
         if not samples.class_prompts:
             return samples.prompts
-        can_score = peers.broadcast(peers.is_first and self._scorer.can_score_bleed())
+        can_score = peers.broadcast(self._scorer.can_score_bleed)
         return [*samples.prompts, *(samples.class_prompts if can_score else ())]
 
     def _save_and_score(self, step: int, prompts: list[str], stop: StopVote) -> None:

@@ -3,13 +3,14 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from pathlib import Path
 from threading import Thread
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from huggingface_hub.utils._xet import abort_xet_session
 from PIL import Image, ImageOps
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -26,14 +27,17 @@ FILES = ["config.json", "model.safetensors"]
 PROMPT_SCORER_FILES = [*FILES, "preprocessor_config.json", "tokenizer.json"]
 PROMPT_SCORER_CLASSES = {"siglip": "SiglipModel", "clip": "CLIPModel"}
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-SECONDS_BETWEEN_HEARTBEATS = 2
+SECONDS_BETWEEN_POLLS = 0.5
+
+Waiting = Callable[[float | None], None]
+"""Is called again and again while a model is fetched, with the share done if known. It raises to give that up."""
 
 
 class Embedder:
     """Embeds pictures with DINOv2."""
 
-    def __init__(self, location: str, heartbeat: Callable[[], None] = lambda: None) -> None:
-        folder = _fetch("samples.scorer", location, FILES, heartbeat)
+    def __init__(self, location: str, waiting: Waiting = lambda _: None) -> None:
+        folder = _fetch("samples.scorer", location, FILES, waiting)
         self.fingerprint = [sha256(folder / name) for name in FILES]
         if not (model := _load("Dinov2Model", folder)):
             raise Refusal.of("samples.scorer", f"{location} is not a DINOv2 model")
@@ -50,15 +54,15 @@ class PromptScorer(Protocol):
     """Judges how well a picture fits each of the texts that it was made for."""
 
     def __call__(self, picture: Image.Image) -> Tensor:
-        """Returns a logit for each text, `[T]`. The difference of two pictures' is the log odds of a better fit."""
+        """Returns a logit for each text, `[T]`. The difference of two is the log odds that one fits better."""
 
 
 class ContrastiveScorer:
     """A `PromptScorer` that runs SigLIP or CLIP. It keeps the texts' embeddings, and drops the text model."""
 
     @torch.no_grad()
-    def __init__(self, location: str, texts: Sequence[str], heartbeat: Callable[[], None] = lambda: None) -> None:
-        folder = _fetch("samples.prompt_scorer", location, PROMPT_SCORER_FILES, heartbeat)
+    def __init__(self, location: str, texts: Sequence[str], waiting: Waiting = lambda _: None) -> None:
+        folder = _fetch("samples.prompt_scorer", location, PROMPT_SCORER_FILES, waiting)
         name = PROMPT_SCORER_CLASSES.get(json.loads((folder / "config.json").read_bytes()).get("model_type"))
         if not (name and (model := _load(name, folder))):
             raise Refusal.of("samples.prompt_scorer", f"{location} is neither a SigLIP nor a CLIP model")
@@ -80,22 +84,34 @@ class ContrastiveScorer:
         return logits
 
 
-def _fetch(field: str, location: str, files: list[str], heartbeat: Callable[[], None]) -> Path:
+def _fetch(field: str, location: str, files: list[str], waiting: Waiting) -> Path:
     """Returns the model's folder. The Hub's client gives up on silence, so a download that goes on is no hang."""
     if not HUB_ID.fullmatch(location):
         return Path(location)
     log.info("Fetching %s from the Hub or its cache, for %s.", location, field)
-    folder = Future[Path]()
+    folder, share_done, is_wanted = Future[Path](), None, True
+
+    def note_progress(share: float) -> None:
+        nonlocal share_done
+        share_done = share
+        if not is_wanted:  # Python would wait at its exit for the client's own threads.
+            raise CancelledError
 
     def download() -> None:
         try:
-            folder.set_result(hub.snapshot(field, location, files))
+            with hub.reporting_downloads_to(note_progress):
+                folder.set_result(hub.snapshot(field, location, files))
         except Exception as error:
             folder.set_exception(error)
 
     Thread(target=download, daemon=True).start()  # An executor's thread would keep an interrupted process alive.
-    while wait([folder], SECONDS_BETWEEN_HEARTBEATS).not_done:
-        heartbeat()
+    try:
+        while wait([folder], SECONDS_BETWEEN_POLLS).not_done:
+            waiting(share_done)
+    except BaseException:
+        is_wanted = False
+        abort_xet_session()  # A transfer over Xet runs outside Python. The client ends it in this way on Ctrl-C.
+        raise
     return folder.result()
 
 

@@ -57,6 +57,9 @@ def train(context: RankContext, trainer: Trainer, previews: Previews, saver: Che
         return is_over
 
     with reporter.training(steps_done), stop_requests() as stop, saver:
+        if previews.start(steps_done):
+            with previews.training_module.adapters_disabled():
+                preview(0, is_saved=True)
         last_step = steps_done if preview(steps_done, is_saved=True) else run.steps
         clock = CheckpointClock(60 * run.job.train.checkpoint_minutes)
         for step in range(steps_done + 1, last_step + 1):

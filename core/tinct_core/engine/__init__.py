@@ -6,6 +6,8 @@ Importing this package imports the large libraries first, quietly, and so that t
 import importlib
 import logging
 import os
+import sys
+from contextlib import nullcontext
 
 from tinct_core.engine.runtime.imports import hidden, hide_from, importing_libraries
 
@@ -16,7 +18,9 @@ logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 hide_from("bitsandbytes", "kernels")  # On some CPUs it would download and run code from the Hub through `kernels`.
 
 # Importing bitsandbytes takes seconds and initialises CUDA. Only Tinct's own code needs it, and only for some jobs.
-with importing_libraries(), hidden("bitsandbytes"):
+# A library that was imported earlier may have seen that it is installed, and would then fail without it.
+_is_first = not {"diffusers", "transformers", "peft"} & sys.modules.keys()
+with importing_libraries(), hidden("bitsandbytes") if _is_first else nullcontext():
     for library in ("diffusers.loaders.lora_pipeline", "diffusers.pipelines.pipeline_utils"):
         importlib.import_module(library)
     importlib.import_module("peft.import_utils").is_bnb_available()  # peft remembers the answer.

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -21,3 +23,13 @@ def test_a_fork_gets_its_own_threads_and_devices_and_forks_its_ranks(tmp_path, g
         assert process.wait(60) == 7, output.read_text()
     after_computing = "spawn" if gpu else "fork"
     assert json.loads(output.read_text().splitlines()[-1]) == [["diffusers"], 3, gpu, 0, "fork", after_computing]
+
+
+@pytest.mark.exhaustive  # Each imports the libraries anew.
+@pytest.mark.parametrize("first", ["diffusers", "tinct_core.engine"])
+def test_bitsandbytes_is_imported_without_the_package_that_fetches_code_whichever_library_comes_first(first):
+    code = f"""
+import {first}, tinct_core.engine, bitsandbytes.backends.cpu.ops as ops
+assert not hasattr(ops, "get_kernel")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -14,7 +14,7 @@ from recipes import spread
 from small_base import MODEL, Judge, train
 from small_base_lora import Evaluation, loaded, lora_job
 
-STEPS, PICTURES = 500, 24
+STEPS, PICTURES = 500, 16
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("subject")
     parser.add_argument("--output", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--formats", nargs="+", default=["none", "w8a8"])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     arguments = parser.parse_args()
     base, subject, judge = arguments.base, arguments.subject, Judge(arguments.base / MODEL)
 
@@ -36,7 +36,7 @@ def main() -> None:
             run = train(lora_job(base, subject, seed, changes), arguments.output / f"{quantize}-{subject}-{seed}")
             with loaded(judge, run, STEPS):
                 likeness = evaluation.likeness()
-            loss = fmean(row["loss"] for row in run.metrics()[-100:])
+            loss = fmean(row["loss"] for row in list(run.metrics())[-100:])
             results.append((len(run.manifest.outlier_layers or ()), loss, likeness))
         cells = map(spread, zip(*results, strict=True), (".0f", ".4f", ".3f"))
         print(f"| `{quantize}` | {' | '.join(cells)} |", flush=True)

@@ -34,6 +34,8 @@ class Rates(BaseModel, frozen=True):
     unet_share_of_rate: float | None = None
     """The same for a UNet, whose layers are smaller than a transformer's. Only finished jobs measure it."""
     gain_of_compiling: float = 1.3
+    gain_of_int8: float = 1.2
+    """How many times as fast a layer is with `w8a8`. This is an H100's; GeForce cards' int8 rates promise more."""
     seconds_to_compile: float = 90
     """The time of one compilation of a model's blocks."""
     host_seconds_a_layer: float = 0.4e-3

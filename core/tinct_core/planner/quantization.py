@@ -10,7 +10,7 @@ from tinct_core.planner.timeline import Timeline
 from tinct_core.planner.workload import Workload
 from tinct_core.system.settings import GIB
 
-Format = Literal["int8", "fp8", "nf4"]
+Format = Literal["w8a8", "int8", "fp8", "nf4"]
 GAIN_FOR_8_BITS, GAIN_FOR_NF4 = 4 / 3, 2
 """How many times as fast a format must make the job, to be worth its rounding."""
 SMALL_HOST = 16 * GIB
@@ -44,6 +44,9 @@ def choose_quantization(workload: Workload, device_specs: Sequence[DeviceSpec]) 
         if (seconds := seconds_in(format)) * gain < fastest:
             chosen = format, unquantized / seconds
         fastest = min(fastest, seconds)
+    # Any layer may turn out to have outliers, so w8a8 must be worth its rounding at the speed of int8.
+    if chosen and chosen[0] == "int8" and (seconds := seconds_in("w8a8")) < seconds_in("int8"):
+        return "w8a8", unquantized / seconds
     return chosen
 
 

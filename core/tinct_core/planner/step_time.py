@@ -21,6 +21,10 @@ LAYER_PASSES = {"lora": 2, "dora": 2, "loha": 5, "lokr": 5, "full": 3}
 """A layer's FLOPs in training, as a multiple of its forward FLOPs. LoHa and LoKr are multiplied out to its size."""
 BYTES_TO_ROUND = 32
 """The bytes that are moved to copy one bf16 value to fp32, and to round it back stochastically."""
+BYTES_TO_DEQUANTIZE = {"none": 10, "fp8": 3, "int8": 3, "nf4": 3, "w8a8": 0}
+"""The bytes that are moved for a weight, by `model.quantize`. `none` is for one that stays in its file's format."""
+GAIN_OF_UNFUSED_INT8 = 0.3
+"""What `w8a8` gains without its kernels, which GPUs without bf16 cannot run."""
 ATTENTION_PASSES = 3.5
 """The same for attention, whose backward pass computes the scores again."""
 
@@ -44,12 +48,15 @@ class StepTimeModel:
         layers = self._forward_flops.total - attention
         self.flops = LAYER_PASSES[workload.job.method.kind] * layers + ATTENTION_PASSES * attention
         """The FLOPs of one example's forward and backward pass, without gradient checkpointing."""
+        gain = GAIN_OF_UNFUSED_INT8 if device_spec.is_gpu and not device_spec.has_bf16 else rates.gain_of_int8
+        in_int8 = 2 * layers / self.flops * (workload.job.model.quantize == "w8a8")  # As if no layer had outliers.
+        self._int8_factor = 1 - in_int8 + in_int8 / gain
 
     def step_seconds(self, plan: ExecutionPlan) -> float:
         workload, checkpointed = self._workload, plan.recomputed_blocks
         micro_batches, runs = math.ceil(workload.examples_per_device / plan.micro_batch), workload.runs_per_example
         flops = runs * (self.flops + self._forward_flops.first[checkpointed]) + (runs - 1) * self._forward_flops.total
-        flops *= workload.examples_per_device
+        flops *= workload.examples_per_device * self._int8_factor
         passes, base_passes = runs * micro_batches, (runs - 1) * micro_batches
         if self._device_spec.is_gpu:
             weight_reads = passes * (2 + checkpointed / len(workload.checkpointable_blocks)) + base_passes
@@ -72,7 +79,7 @@ class StepTimeModel:
 
     def inference_seconds(self, plan: ExecutionPlan, batch_size: int, passes: int = 1) -> float:
         """Predicts so many forward passes without gradients."""
-        flops = passes * batch_size * self._forward_flops.total
+        flops = passes * batch_size * self._forward_flops.total * self._int8_factor
         if self._device_spec.is_gpu:
             return self._gpu_seconds(plan.model_copy(update={"compile": False, "cuda_graphs": False}), flops, passes)
         launching = passes / 2 * self._workload.layers * self._rates.host_seconds_a_layer
@@ -108,7 +115,8 @@ class StepTimeModel:
         """
         workload, rates = self._workload, self._rates
         gain = rates.gain_of_compiling if plan.compile else 1
-        dequantizing = 10 * workload.quantizable_weights * workload.dequantizes(plan)  # These are bytes moved.
+        dequantized = workload.quantizable_weights * workload.dequantizes(plan)
+        dequantizing = dequantized * BYTES_TO_DEQUANTIZE.get(workload.job.model.quantize, 0)
         device = self.compute_seconds(flops, plan.precision) / gain
         device += weight_reads * (2 * workload.weights + dequantizing) / rates.device_bytes_a_second
         host = 0 if plan.cuda_graphs else weight_reads / 2 * workload.layers * rates.host_seconds_a_layer / gain

@@ -52,7 +52,8 @@ class Timeline:
         validations = math.ceil(workload.steps / job.validation.every) + 1 if job.validation else 0
         validating = step_time.inference_seconds(plan, 1, VALIDATION_TIMESTEPS * work.held_out)
         return {
-            "loading": SECONDS_TO_START + reading,
+            # The check for outliers reads the model once more.
+            "loading": SECONDS_TO_START + reading * (2 if job.model.quantize == "w8a8" else 1),
             "class pictures": work.class_pictures * drawing / job.hardware.devices,
             "encoding": encoding / ranks,
             "compiling": step_time.compile_seconds(plan),

@@ -70,7 +70,7 @@ def test_the_default_length_and_batch(family, pictures, batch_size, expected):
 
 @pytest.mark.parametrize(
     ("family", "device", "hours", "quantize"),
-    [("flux1", "RTX 4090", 1, "none"), ("qwen-image", "RTX 4090", 1.5, "int8"), ("flux1", "RTX 3060 12GB", 6, "none")],
+    [("flux1", "RTX 4090", 1, "none"), ("qwen-image", "RTX 4090", 1.5, "w8a8"), ("flux1", "RTX 3060 12GB", 6, "w8a8")],
 )
 def test_a_default_lora_on_five_photos_is_done_in_an_evening(
     real_size, prepare, settings, family, device, hours, quantize
@@ -127,14 +127,16 @@ def chosen_format(job, device):
     ("family", "device", "expected"),
     [
         ("qwen-image", described_device("H100", 128), "none"),
-        ("qwen-image", described_device("RTX 4090", 128), "int8"),
+        ("qwen-image", described_device("RTX 4090", 128), "w8a8"),
         ("flux1", described_device("RTX 4090"), "none"),
-        ("flux1", described_device("RTX 3060", 16), "int8"),
+        ("flux1", described_device("RTX 3060", 16), "w8a8"),
         ("flux1", gpu(12, host=6), "nf4"),
         ("flux1", gpu(2, host=4), "none"),
-        ("qwen-image", gpu(16, host=128, teraflops=150), "int8"),
-        ("qwen-image", gpu(20, host=128, teraflops=2000), "int8"),
+        ("qwen-image", gpu(16, host=128, teraflops=150), "w8a8"),
+        ("qwen-image", gpu(20, host=128, teraflops=2000), "int8"),  # It waits for the link either way.
         ("qwen-image", described_device("RTX 4090").model_copy(update={"failed_paths": {"int8"}}), "fp8"),
+        ("qwen-image", described_device("RTX 4090").model_copy(update={"failed_paths": {"w8a8"}}), "int8"),
+        ("flux1", described_device("RTX 3060", 16).model_copy(update={"has_bf16": False}), "int8"),
     ],
 )
 def test_the_base_is_quantised_only_where_that_pays(family, device, expected):
@@ -144,7 +146,7 @@ def test_the_base_is_quantised_only_where_that_pays(family, device, expected):
 
 def test_nf4_is_taken_where_it_is_twice_as_fast_as_8_bits():
     slow_link = gpu(18, host=128).rates.model_copy(update={"link_bytes_a_second": 1e9})
-    assert chosen_format(workload("qwen-image", **ONE), gpu(18, host=128)) == "int8"
+    assert chosen_format(workload("qwen-image", **ONE), gpu(18, host=128)) == "w8a8"
     assert (
         chosen_format(workload("qwen-image", **ONE), gpu(18, host=128).model_copy(update={"rates": slow_link})) == "nf4"
     )
@@ -157,7 +159,7 @@ def place(queue):
     dispatcher.place()
 
 
-@pytest.mark.parametrize(("device", "expected"), [("RTX 4090", "int8"), ("H100", "none")])
+@pytest.mark.parametrize(("device", "expected"), [("RTX 4090", "w8a8"), ("H100", "none")])
 def test_a_base_that_must_be_sharded_is_not_wholly_on_the_card(device, expected):
     assert (
         chosen_format(workload("qwen-image", hardware={"devices": 8}, **ONE), described_device(device, 128)) == expected
@@ -170,7 +172,7 @@ def test_a_file_in_8_bits_is_not_rounded_again():
 
 @pytest.mark.parametrize("hardware", [{"precision": "fp32"}, {"offload_base": False}, {"micro_batch": 4}])
 def test_no_hardware_value_brings_quantization_about(hardware):
-    assert chosen_format(workload("flux1", hardware=hardware), described_device("RTX 3060")) == "none"
+    assert chosen_format(workload("flux1", hardware=hardware), described_device("RTX 4090")) == "none"
 
 
 @pytest.mark.parametrize("family", ["flux1", "qwen-image"])
@@ -192,16 +194,16 @@ def test_what_was_resolved_is_shown_frozen_and_kept_on_resuming(real_size, prepa
     fields = real_size("qwen-image")
     planned = prepare(fields, "RTX 4090")
     assert any(
-        "quantised to int8, which makes the job 1.7 times as fast" in line
+        "quantised to w8a8, which makes the job 2.2 times as fast" in line
         for line in prepare(fields, "4090", 64).warnings
     )
     (run := Run(tmp_path / "run")).path.mkdir()
     run.initialize(planned.job, planned.manifest, planned.paths)
-    assert (Run(run.path).written_job().model.quantize, planned.job.samples.steps) == ("int8", 20)
+    assert (Run(run.path).written_job().model.quantize, planned.job.samples.steps) == ("w8a8", 20)
     assert job_for_resume(parse_job(fields), run, FileAccess(settings, submitted=False)) == planned.job
 
 
-@pytest.mark.parametrize(("device", "expected"), [("RTX 4090", "int8"), ("H100", "none")])
+@pytest.mark.parametrize(("device", "expected"), [("RTX 4090", "w8a8"), ("H100", "none")])
 def test_with_no_worker_present_it_is_resolved_at_the_first_placement(real_size, queue, device, expected):
     def place_on(name):
         machine = Machine(
@@ -219,7 +221,7 @@ def test_with_no_worker_present_it_is_resolved_at_the_first_placement(real_size,
     queue.resume(run.id, {"compile": False})
     assert run.written_job().model.quantize == "auto"
     assert place_on(device) == expected
-    assert ("quantised to int8" in run.log_file.read_text()) == (expected == "int8")
+    assert ("quantised to w8a8" in run.log_file.read_text()) == (expected == "w8a8")
     assert Run(run.path).job.hardware.compile is False
     assert place_on("H200") == expected
 
@@ -234,7 +236,7 @@ def test_a_job_does_not_start_on_a_card_that_holds_only_another_format_than_it_r
 
     run = queue.submit(parse_job(real_size("qwen-image", hardware={"offload_base": False})))
     announce("4080")
-    assert (Run(run.path).written_job().model.quantize, run.state.attempt) == ("int8", None)
+    assert (Run(run.path).written_job().model.quantize, run.state.attempt) == ("w8a8", None)
     announce("H100")
     assert [share.machine for share in run.state.attempt.shares] == ["H100"]
 

@@ -9,11 +9,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.engine.weights import identical, relative_error, weights
+from tests.support import cases
 from tinct_core.engine.model import int8_arithmetic, scaled_rows
 from tinct_core.engine.model.int8_arithmetic import int8_product
 from tinct_core.engine.model.outliers import measure_errors
 from tinct_core.engine.model.quantization import CODECS, quantize_and_offload, use_int8_arithmetic
 from tinct_core.engine.training import outlier_check
+from tinct_core.planner.search import Planner
 from tinct_core.runs.run import Report, Run
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -180,3 +182,50 @@ def test_a_run_keeps_a_layer_with_outliers_out_of_int8_and_resumes_so(train, bas
     resumed = train("flux1", into="resumed", **job())
     assert identical(weights(resumed), weights(run)) if device == "cpu" else relative_error(resumed, run) < 0.01
     assert relative_error(train("flux1", **job()), plain) > 2 * relative_error(run, plain)
+
+
+@pytest.mark.export(False)
+@pytest.mark.parametrize(
+    ("family", "kind", "layout", "precision"),
+    cases(
+        [
+            ("z-image", "lora", "fsdp", "fp32"),
+            ("sdxl", "lora", "zero3", "bf16"),
+            ("sd15", "dora", "ddp", "fp16"),
+            ("qwen-image", "lokr", "zero2", "bf16"),
+            ("sd3", "loha", "zero1", "fp32"),
+            ("flux2-klein", "lora", "ddp", "fp32"),
+            ("krea2", "lora", "fsdp", "bf16"),
+        ],
+        lambda family, *_: family == "flux2-klein",
+    ),
+)
+def test_two_ranks_choose_the_layers_that_one_does_and_learn_the_same(train, family, kind, layout, precision):
+    job = {"family": family, "model": {"quantize": "w8a8"}, "method": {"kind": kind, "rank": 2}, "train": SGD}
+    alone, run = train(**job), train(**job, hardware={"strategy": layout, "devices": 2, "precision": precision})
+    assert Run(run.path).manifest.outlier_layers == alone.manifest.outlier_layers is not None
+    # A last digit's difference can round an activation the other way, so not even fp32 is exact.
+    assert relative_error(run, alone) < 0.02
+
+
+@pytest.mark.export(False)
+@pytest.mark.parametrize(
+    "forced",
+    [
+        pytest.param({"compile": True}, marks=pytest.mark.exhaustive),
+        pytest.param({"compile": True, "cuda_graphs": True}, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_compiled_and_checkpointed_run_learns_the_same(train, forced, monkeypatch):
+    job = {"model": {"quantize": "w8a8"}, "train": SGD | {"buckets": False}}
+    job["hardware"] = {"compile": False, "gradient_checkpointing": True}
+    plain, choose = train("flux1", **job), Planner.choose
+
+    def forcing(planner, *limit, without=(), **limits):
+        option = choose(planner, *limit, **limits)
+        return option._replace(plan=option.plan.model_copy(update=forced | dict.fromkeys(without, False)))
+
+    monkeypatch.setattr(Planner, "choose", forcing)
+    fast = train("flux1", **job)
+    assert fast.read(Report).model_dump(include=set(forced)) == forced
+    assert relative_error(fast, plain) < 0.1

@@ -92,7 +92,14 @@ def test_a_format_passes_and_one_with_a_wrong_scale_fails(attempt, path, factor,
     assert attempt(path).status == "failed"
 
 
-@pytest.mark.parametrize("path", ["compile", "int8", "offload_base"])
+def test_w8a8_passes_and_fails_with_a_wrong_backward_product(attempt, monkeypatch):
+    assert (result := attempt("w8a8")).status == "passed", result
+    product = quantization.int8_product
+    monkeypatch.setattr(quantization, "int8_product", lambda *args: product(*args) * (0.5 if args[-1] else 1))
+    assert attempt("w8a8").status == "failed"
+
+
+@pytest.mark.parametrize("path", ["compile", "w8a8", "offload_base"])
 def test_a_path_that_silently_did_not_run_fails(attempt, path, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(quantization, "is_block_layer", lambda name: False)
@@ -139,7 +146,7 @@ def test_rates_are_work_over_time(attempt, monkeypatch):
     monkeypatch.setitem(rates.MATRIX_SIDE, "cpu", 100)
     measured = attempt("rates").rates
     assert measured.keys() - Rates.model_fields.keys() == {"rate"}
-    assert measured["rate"] == 100**3
+    assert (measured["rate"], measured["gain_of_int8"]) == (100**3, 1)
     tokens, width = 16 + 512, 128
     weights_times_tokens = 12 * width**2 * tokens + TEXT_WIDTH * width * 512  # The block, and the text's embedder.
     flops = 2 * 2 * weights_times_tokens + 14 * tokens**2 * width
@@ -197,7 +204,9 @@ def test_the_command_passes_on_a_cpu_with_the_real_compiler():
     done = tinct("doctor", "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads(done.stdout)["devices"][0]["trials"]
-    assert {results[name]["status"] for name in ("plain", "compile", "int8", "fp8", "nf4")} == {"passed"}, results
+    assert {results[name]["status"] for name in ("plain", "compile", "w8a8", "int8", "fp8", "nf4")} == {"passed"}, (
+        results
+    )
 
 
 @pytest.mark.gpu

@@ -19,8 +19,10 @@ from tinct_core.config.job import Hardware, Train
 from tinct_core.doctor.trials import TrialResult, result_file
 from tinct_core.engine.model.adapters.targets import weighted_layers
 from tinct_core.engine.model.batch import Batch
+from tinct_core.engine.model.int8_arithmetic import int8_product
 from tinct_core.engine.model.loading import ModelFiles
 from tinct_core.engine.model.methods import make_trainable
+from tinct_core.engine.model.quantization import CODECS
 from tinct_core.engine.model.training_module import TrainingModule
 from tinct_core.engine.optim.optimizers import build_optimizer
 from tinct_core.engine.parallel.single import SingleDevice
@@ -68,7 +70,9 @@ def measure_rates(folder: Path) -> TrialResult:
     side = MATRIX_SIDE[torch_device.type]
     matrix = torch.randn(side, side, device=torch_device, dtype=device.dtype)
     rates = {"rate": 2 * side**3 / _seconds(partial(torch.nn.functional.linear, matrix, matrix), device)}
-    del matrix
+    in_int8 = partial(int8_product, matrix, *CODECS["w8a8"].pack(matrix), None, False)
+    rates["gain_of_int8"] = 2 * side**3 / _seconds(in_int8, device) / rates["rate"]
+    del matrix, in_int8
     with fast_kernels(device):
         step = _Step(folder, LAUNCHES_ONLY, device)
         rates["host_seconds_a_layer"] = _seconds(step, device) / len(dict(weighted_layers(step.denoiser)))

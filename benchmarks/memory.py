@@ -17,9 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import real_size
 import tomli_w
 from PIL import Image
-from real_size import sd15
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
 
@@ -53,10 +53,7 @@ def peak_of_ranks(folder: Path, hardware: dict[str, object], steps: int) -> floa
 
 def main() -> None:
     folder = Path(sys.argv[1])
-    pipeline = sd15(widths=(160, 320, 640, 640))
-    pipeline.save_pretrained(folder / "base")
-    print(f"{pipeline.unet.num_parameters():,} parameters train.")
-    del pipeline
+    real_size.save("sd15", folder / "base", block_out_channels=(160, 320, 640, 640))
     (folder / "photos").mkdir(exist_ok=True)
     Image.new("RGB", (64, 64), "grey").save(folder / "photos" / "grey.png")
 

@@ -1,124 +1,96 @@
 """Saves a pipeline of a real model's size with random weights, for timing and memory.
 
-uv run python benchmarks/real_size.py sd15|sdxl|flux1 FOLDER
+    uv run python benchmarks/real_size.py FAMILY FOLDER [--blocks N] [--thin]
+
+It has the published configs of the base that Tinct offers for the family, and tokenizers of single letters.
 """
 
-import string
+import argparse
+import math
 import sys
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
-from diffusers import (
-    AutoencoderKL,
-    EulerDiscreteScheduler,
-    FlowMatchEulerDiscreteScheduler,
-    FluxPipeline,
-    FluxTransformer2DModel,
-    PNDMScheduler,
-    StableDiffusionPipeline,
-    StableDiffusionXLPipeline,
-    UNet2DConditionModel,
-)
-from transformers import (
-    CLIPTextConfig,
-    CLIPTextModel,
-    CLIPTextModelWithProjection,
-    T5Config,
-    T5EncoderModel,
-    T5Tokenizer,
-)
+import transformers
 
-from tinct_core.engine.tasks.demo_base import letter_tokenizer
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests import tiny
+from tinct_core.families.catalog import FAMILIES
+from tinct_core.families.components import Denoiser, TextEncoder
+from tinct_core.families.entry import Config, FamilyEntry
+
+DTYPES = {"sd15": torch.float32, "sd2": torch.float32, "sdxl": torch.float16, "sd3": torch.float16}
+"""The dtype in which a family is usually published, if that is not bf16."""
+DEPTHS = ("num_layers", "num_single_layers", "n_layers")
+THIN = {
+    **dict.fromkeys(("num_heads", "num_attention_heads", "num_key_value_heads"), 1),
+    **dict.fromkeys(("d_ff", "intermediate_size", "vocab_size"), 512),
+}
 
 
-def sd15(widths: tuple[int, ...] = (320, 640, 1280, 1280)) -> Any:
-    return StableDiffusionPipeline(
-        vae=_vae(sample_size=512),
-        text_encoder=CLIPTextModel(_clip(768, 12)),
-        tokenizer=letter_tokenizer(),
-        unet=UNet2DConditionModel(sample_size=64, cross_attention_dim=768, block_out_channels=widths),
-        scheduler=PNDMScheduler(
-            beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", skip_prk_steps=True, steps_offset=1
-        ),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    )
+def save(family: str, folder: Path, *, blocks: int | None = None, thin: bool = False, **denoiser: Any) -> None:
+    """`blocks` cuts a transformer to about so many, and other keywords change the denoiser's config.
 
-
-def _clip(width: int, layers: int) -> CLIPTextConfig:
-    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "projection_dim": width}
-    return CLIPTextConfig(**sizes, num_attention_heads=width // 64, num_hidden_layers=layers)
-
-
-def _vae(**config: Any) -> Any:
-    return AutoencoderKL(
-        block_out_channels=(128, 256, 512, 512),
-        down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4,
-        layers_per_block=2,
-        **config,
-    )
-
-
-def sdxl() -> Any:
-    unet = UNet2DConditionModel(
-        sample_size=128,
-        block_out_channels=(320, 640, 1280),
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-        transformer_layers_per_block=(1, 2, 10),
-        attention_head_dim=(5, 10, 20),
-        cross_attention_dim=2048,
-        use_linear_projection=True,
-        addition_embed_type="text_time",
-        addition_time_embed_dim=256,
-        projection_class_embeddings_input_dim=2816,
-    )
-    return StableDiffusionXLPipeline(
-        vae=_vae(sample_size=1024, scaling_factor=0.13025),
-        text_encoder=CLIPTextModel(_clip(768, 12)),
-        text_encoder_2=CLIPTextModelWithProjection(_clip(1280, 32)),
-        tokenizer=letter_tokenizer(),
-        tokenizer_2=letter_tokenizer(),
-        unet=unet,
-        scheduler=EulerDiscreteScheduler(
-            beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", steps_offset=1
-        ),
-    )
-
-
-def flux1() -> Any:
-    t5 = T5Config(d_model=4096, d_ff=10240, num_layers=24, num_heads=64, feed_forward_proj="gated-gelu")
-    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *string.ascii_letters)]
-    no_quant_convs = {"use_quant_conv": False, "use_post_quant_conv": False}
-    return FluxPipeline(
-        vae=_vae(sample_size=1024, latent_channels=16, shift_factor=0.1159, scaling_factor=0.3611, **no_quant_convs),
-        text_encoder=CLIPTextModel(_clip(768, 12)),
-        text_encoder_2=T5EncoderModel(t5),
-        tokenizer=letter_tokenizer(),
-        tokenizer_2=T5Tokenizer(vocab=pieces, extra_ids=0, model_max_length=512),
-        transformer=FluxTransformer2DModel(guidance_embeds=True),
-        scheduler=FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift=3.0),
-    )
-
-
-# Each family is saved in the dtype in which it is usually published.
-BUILDERS = {"sd15": (sd15, torch.float32), "sdxl": (sdxl, torch.float16), "flux1": (flux1, torch.bfloat16)}
-
-
-def save(family: str, folder: Path) -> None:
-    build, dtype = BUILDERS[family]
-    torch.set_default_dtype(dtype)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        pipeline = build()
+    `thin` shrinks the inside of the text encoders that never train.
+    """
+    entry, small = FAMILIES[family], tiny.pipeline(family)
+    base, components = entry.example or entry.bases[0], dict(small.components)
+    torch.manual_seed(0)
+    torch.set_default_dtype(DTYPES.get(family, torch.bfloat16))
+    for name, component in entry.components.items():
+        config = dict(entry.published_config(base, name))
+        if isinstance(component, Denoiser):
+            config = {**(_shallow(config, blocks) if blocks else config), **denoiser}
+        if isinstance(component, TextEncoder) and thin and not component.trainable:
+            config = _thin(config, components[name].config)
+        components[name] = _built(entry, name, config)
     torch.set_default_dtype(torch.float32)
-    for name, component in pipeline.components.items():
-        if isinstance(component, torch.nn.Module):
-            print(f"{name}: {component.num_parameters():,} parameters")
-    pipeline.save_pretrained(folder)
+    type(small)(**components).save_pretrained(folder)
+
+
+def _built(entry: FamilyEntry, name: str, config: Config) -> Any:
+    component = entry.components[name]
+    if name == "scheduler":
+        return getattr(diffusers, component.class_name).from_config(config)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        if isinstance(component, TextEncoder):
+            model_class = getattr(transformers, component.class_name)
+            model = model_class(model_class.config_class(**config))
+        else:
+            model = getattr(diffusers, component.class_name).from_config(config)
+    for key, weight in model.named_parameters():
+        if key.endswith("pad_token"):  # Z-Image leaves these uninitialised.
+            torch.nn.init.normal_(weight)
+    print(f"{name}: {model.num_parameters():,} parameters")
+    return model
+
+
+def _shallow(config: Config, blocks: int) -> Config:
+    depths = {key: config[key] for key in DEPTHS if key in config}
+    cut = {key: math.ceil(blocks * depth / sum(depths.values()) - 0.5) or 1 for key, depth in depths.items()}
+    return {**config, **cut}
+
+
+def _thin(config: Config, small: Any) -> Config:
+    """The encoder's output keeps its real shape, so the denoiser has the same work."""
+    if "text_config" in config:
+        text = _thin(config["text_config"], small)
+        return {"text_config": text, "vision_config": small.vision_config.to_dict()}
+    thinned = {key: THIN.get(key, value) for key, value in config.items()}
+    return thinned | ({"num_attention_heads": config["num_attention_heads"]} if _ties_heads(config) else {})
+
+
+def _ties_heads(config: Config) -> bool:
+    """Qwen2.5-VL takes a head's width from their number, whatever `head_dim` says."""
+    return config.get("rope_parameters", {}).get("mrope_section") == [16, 24, 24]
 
 
 if __name__ == "__main__":
-    save(sys.argv[1], Path(sys.argv[2]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("family", choices=FAMILIES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--blocks", type=int, help="cut a transformer to about so many blocks")
+    parser.add_argument("--thin", action="store_true", help="shrink the inside of the large text encoders")
+    save(**vars(parser.parse_args()))

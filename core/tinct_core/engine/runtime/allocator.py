@@ -37,7 +37,8 @@ def free_memory(device: torch.device) -> int:
 
 def _set(settings: str | None) -> None:
     # The pinned sizes come first, so that the user's own settings override them.
-    torch._C._accelerator_setAllocatorSettings(",".join(filter(None, (EXACT_PINNED_SIZES, settings))))
+    pinned = EXACT_PINNED_SIZES if torch.__version__ >= "2.14" else None  # A GPU image's own torch may lack the keys.
+    torch._C._accelerator_setAllocatorSettings(",".join(filter(None, (pinned, settings))))
 
 
 def _use_expandable_segments(device: torch.device) -> None:

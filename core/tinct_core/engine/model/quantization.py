@@ -14,7 +14,7 @@ from torch.nn.functional import linear, pad
 
 from tinct_core.engine.model.frozen_linear import FrozenLinear
 from tinct_core.engine.model.int8_arithmetic import int8_product
-from tinct_core.engine.model.offloading import on_device
+from tinct_core.engine.model.offloading import Prefetcher
 from tinct_core.engine.model.packed import PackedTensor, Parts, materialize, stored_values
 from tinct_core.engine.model.scaled_rows import dequantize, pack_rows, tiled_product
 from tinct_core.engine.runtime.heap import MappedFiles
@@ -81,9 +81,13 @@ class QuantizedLinear(FrozenLinear):
         self.packed, self._unpack, self._device = packed, unpack, device
         self.multiplies_in_int8 = False
         """Whether activations and gradients are quantized too. The weight must be in int8."""
+        self.prefetched: Callable[[], Parts] | None = None
+        """Gives the copy of an offloaded weight that was made ahead of its use."""
 
     def _fetch(self) -> Parts:
-        return tuple(on_device(part.detach(), self._device) for part in self.packed)
+        if self.prefetched and self.packed[0].device.type != self._device.type:
+            return self.prefetched()
+        return tuple(part.detach().to(self._device) for part in self.packed)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -122,6 +126,7 @@ def quantize_and_offload(
     With `lazily`, a weight is quantized anew at each use. The values are the same, and no quantized copy takes memory.
     """
     codec, files, left_to_offload = CODECS["none" if lazily else quantize], MappedFiles(), 0.0
+    prefetcher = Prefetcher(device)
     for name in [name for name, layer in model.named_modules() if type(layer) is nn.Linear and is_block_layer(name)]:
         layer: Any = model.get_submodule(name)
         weight = layer.weight
@@ -142,7 +147,10 @@ def quantize_and_offload(
             unpack = partial(_unpack_and_quantize, unpack, CODECS[quantize])
         if stored_values(packed[0]) is not stored_values(weight):
             files.release_pages(stored_values(weight))
-        model.set_submodule(name, QuantizedLinear(layer, packed, unpack, device, dtype))
+        model.set_submodule(name, replacement := QuantizedLinear(layer, packed, unpack, device, dtype))
+        if offloaded and not weight.requires_grad:
+            *_, innermost = IN_A_BLOCK.finditer(name)
+            replacement.prefetched = prefetcher.add(name[: innermost.end()], packed)
 
 
 def use_int8_arithmetic(model: nn.Module, outlier_layers: Collection[str]) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tinct_cli.remote import LOCAL, AsJson, Server, call, print_listing
+from tinct_core.queue.names import ID
 from tinct_core.system.errors import Conflict, NotFound, Refusal
 from tinct_core.system.files import size_in_words
 from tinct_core.system.settings import Settings
@@ -67,8 +68,6 @@ def _size(export: dict[str, Any]) -> str:
 
 
 def is_job_id(argument: str) -> bool:
-    from tinct_core.queue.job_store import ID
-
     return bool(ID.fullmatch(argument)) and not Path(argument).is_dir()
 
 

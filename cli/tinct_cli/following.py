@@ -7,7 +7,7 @@ from typing import BinaryIO
 import httpx2
 
 from tinct_cli.client import ensure_success, job_route, json_body
-from tinct_core.queue.state import ENDED
+from tinct_core.queue.names import ENDED
 from tinct_core.system.errors import Failure
 
 POLL_SECONDS = 0.5

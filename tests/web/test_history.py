@@ -90,5 +90,5 @@ def test_the_metrics_after_a_step_are_found_without_reading_the_others(api, queu
         assert after(step) == [later for later in range(step + 1, 2001) if later != 1000]
 
     rows, read = curves._rows, []
-    monkeypatch.setattr(curves, "_rows", lambda lines: rows(read.append(line) or line for line in lines))
+    monkeypatch.setattr(curves, "_rows", lambda lines: rows(read.extend(lines) or lines))
     assert (len(after(1990)), 10 <= len(read) < 50) == (10, True)

@@ -12,7 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tinct_core.queue.job_queue import JobQueue
-from tinct_core.queue.state import Status
+from tinct_core.queue.names import Status
 from tinct_core.queue.views import job_views, worker_views
 from tinct_core.system.errors import Refusal
 from tinct_core.system.files import free_bytes

@@ -1,5 +1,6 @@
 """Reads the captions of a folder's pictures: from files beside them, or from metadata.jsonl and metadata.csv."""
 
+import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -44,9 +45,8 @@ class Captions:
         try:
             if path.stat().st_size > limit:
                 raise BadText(too_long)
-            encoding = encoding_of(path.read_bytes())
-            with path.open(encoding=encoding) as file:
-                yield file
+            encoding = encoding_of(data := path.read_bytes())
+            yield io.TextIOWrapper(io.BytesIO(data), encoding)
         except OSError as error:
             raise BadText(f"cannot be read: {error.strerror}") from None
         except UnicodeError:
@@ -82,7 +82,7 @@ class Captions:
 
 def read_captions(field: str, listing: Listing, column: str | None = None) -> Captions:
     """Reads a folder's captions. A caption file overrides a table's row. Problems are filed under `field`."""
-    captions, pictures = Captions(), FileIndex([*listing.pictures, *listing.skipped])
+    captions, pictures = Captions(), FileIndex([*listing.pictures, *listing.skipped] if listing.tables else ())
     needs_tables = column or not all(listing.pictures.values())
     for table in listing.tables:
         try:

@@ -18,18 +18,28 @@ def words(name: str) -> frozenset[str]:
     return frozenset(re.findall(r"[^\W\d_]+", spaced.casefold())) - FILLER_WORDS
 
 
-def fold_path(path: Path) -> str:
+def fold_path(path: Path | str) -> str:
     """Returns a path with its case and Unicode form normalized, since Windows and macOS pair IMG.JPG with img.txt."""
     return unicodedata.normalize("NFC", str(path)).casefold()
 
 
+def within(path: Path, folder: Path) -> str:
+    """Returns the path from the folder on, or all of it if it lies elsewhere. It is far quicker than `relative_to`."""
+    return "." if path == folder else str(path).removeprefix(f"{str(folder).rstrip('/')}/")
+
+
+def without_suffix(path: Path) -> str:
+    """Returns the path without its suffix, as text. A new Path for each of many files would take ten times as long."""
+    return str(path).removesuffix(path.suffix)
+
+
 def files_by_folder(files: Iterable[Path], top: Path) -> dict[Path, list[Path]]:
     """Returns each folder below `top`, with the files that lie in it at any depth."""
-    direct: dict[Path, list[Path]] = {}
+    direct: dict[str, list[Path]] = {}
     for file in files:
-        direct.setdefault(file.parent, []).append(file)
+        direct.setdefault(str(file).rpartition("/")[0], []).append(file)
     by_folder: dict[Path, list[Path]] = {}
-    for parent, within in direct.items():
-        for folder in parent.joinpath("_").relative_to(top).parents[:-1]:
-            by_folder.setdefault(top / folder, []).extend(within)
+    for siblings in direct.values():
+        for folder in siblings[0].relative_to(top).parents[:-1]:
+            by_folder.setdefault(top / folder, []).extend(siblings)
     return by_folder

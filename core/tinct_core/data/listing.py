@@ -4,10 +4,11 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
 from tinct_core.data import kohya
-from tinct_core.data.file_names import fold_path
+from tinct_core.data.file_names import fold_path, within, without_suffix
 from tinct_core.data.masks import find_masks
 from tinct_core.data.pictures import SUFFIXES
 from tinct_core.data.splits import of_other_splits
@@ -43,12 +44,12 @@ class Listing:
 
     def name(self, path: Path) -> str:
         """Returns the path within the folder, as text that is safe in JSON whatever bytes the name holds."""
-        within = path.relative_to(self.root) if path.is_relative_to(self.root) else path
-        return os.fsencode(within.as_posix()).decode(errors="backslashreplace")
+        return os.fsencode(within(path, self.root)).decode(errors="backslashreplace")
 
     @property
     def used_files(self) -> list[Path]:
-        return sorted({*self.pictures, *filter(None, self.pictures.values()), *self.masks.values(), *self.tables})
+        used = {*self.pictures, *filter(None, self.pictures.values()), *self.masks.values(), *self.tables}
+        return sorted(used, key=attrgetter("parts"))
 
     def leave_out(self, pictures: Iterable[Path], reason: str) -> None:
         """Moves these pictures to `skipped`, with their captions and masks."""
@@ -122,12 +123,12 @@ class FileIndex:
     """Finds a file by its exact path, or else ignoring case and Unicode form, as Windows and macOS would."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        self._exact = set(files)
-        self._folded = {fold_path(path): path for path in sorted(self._exact)}
+        self._exact = {str(path): path for path in files}
+        self._folded = {fold_path(text): self._exact[text] for text in sorted(self._exact)}
 
-    def first(self, candidates: Iterable[Path]) -> Path | None:
+    def first(self, candidates: Iterable[Path | str]) -> Path | None:
         """Returns the first of these paths that is among the files."""
-        matches = (path if path in self._exact else self._folded.get(fold_path(path)) for path in candidates)
+        matches = (self._exact.get(str(path)) or self._folded.get(fold_path(path)) for path in candidates)
         return next(filter(None, matches), None)
 
 
@@ -135,7 +136,7 @@ def caption_files(pictures: list[Path], files: list[Path], suffixes: Sequence[st
     """Returns each picture's caption file. `a.jpg.txt` takes precedence over `a.txt`."""
     texts = FileIndex(path for path in files if path.suffix.lower() in suffixes)
     return {
-        path: texts.first(path.with_name(name + end) for end in suffixes for name in (path.name, path.stem))
+        path: texts.first(name + end for end in suffixes for name in (str(path), without_suffix(path)))
         for path in pictures
     }
 
@@ -146,11 +147,12 @@ def is_hidden(name: str) -> bool:
 
 def _walk(folder: Path) -> Iterator[tuple[Path, str | None]]:
     """Yields each file below a folder, with the reason to skip it if there is one. A skipped folder is not entered."""
-    for path in sorted(folder.iterdir()):
-        if is_hidden(path.name):
+    for entry in sorted(os.scandir(folder), key=attrgetter("name")):
+        path = folder / entry.name
+        if is_hidden(entry.name):
             yield path, HIDDEN
-        elif path.is_file() or not path.exists():  # A broken link is refused later, by name.
-            yield path, None
+        elif entry.is_file(follow_symlinks=False) or path.is_file() or not path.exists():
+            yield path, None  # A broken link is refused later, by name.
         elif not path.is_dir():
             yield path, "not a regular file"
         elif path.name == AI_TOOLKIT_CONTROLS:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tinct_core.data.file_names import fold_path
+from tinct_core.data.file_names import files_by_folder, fold_path
 from tinct_core.data.picture_info import PictureInfo, inspect_picture
 
 MASK_LABEL = "-masklabel"
@@ -29,13 +29,21 @@ def is_certainly_mask(path: Path) -> bool:
 
 def find_masks(images: list[Path], root: Path) -> tuple[dict[Path, Path], set[Path]]:
     """Returns each picture's mask, and all files that are masks, with or without a picture."""
-    markers = {path: marker for path in images if (marker := _mask_marker(path, root))}
+    mask_folders = {
+        path: folder.relative_to(root)
+        for folder, within in sorted(files_by_folder(images, root).items())  # The innermost comes last, and wins.
+        if (name := folder.name.lower()) in MASK_FOLDERS or name.endswith(SIBLING_FOLDER_ENDINGS)
+        for path in within
+    }
+    markers = {path: marker for path in images if (marker := _mask_marker(path, mask_folders.get(path)))}
     if not markers:
         return {}, set()
     by_stem = {fold_path(path.with_suffix("")): path for path in markers}
     folders = {fold_path(path.parent) for path in markers}
-    paired = {}
-    for path in sorted(images):
+    names, paired = {fold_path(path.stem) for path in markers}, {}
+    # Most pictures can be passed over by their names alone, before the many places of a mask are tried.
+    likely = (path for path in images if not names.isdisjoint(map(fold_path, _mask_names(path))))
+    for path in sorted(likely):
         marker = markers.get(path)
         if not (is_labelled_mask(path) or (isinstance(marker, Path) and marker.name.lower() in MASK_FOLDERS)):
             candidates = (by_stem.get(fold_path(stem)) for stem in _mask_stems(path, root, folders))
@@ -54,16 +62,27 @@ def _is_photo(path: Path) -> bool:
     return not path.is_symlink() and isinstance(info := inspect_picture(path), PictureInfo) and not info.is_grey
 
 
-def _mask_marker(path: Path, root: Path) -> str | Path | None:
-    """Returns what makes a file look like a mask: its label, or its folder."""
+def _mask_marker(path: Path, mask_folder: Path | None) -> str | Path | None:
+    """Returns what makes a file look like a mask: its label, or the folder of masks that it lies in."""
     if is_labelled_mask(path):
         return MASK_LABEL
-    for folder in path.relative_to(root).parents:
-        if (name := folder.name.lower()) in MASK_FOLDERS or name.endswith(SIBLING_FOLDER_ENDINGS):
-            return folder
+    if mask_folder:
+        return mask_folder
     if (stem := path.stem.lower()).endswith(LIKELY_LABELS):
         return LIKELY_LABELS[0]
     return LIKELY_PREFIX if stem.startswith(LIKELY_PREFIX) else None
+
+
+def _labelled_names(picture: Path) -> list[str]:
+    stem = re.sub(r"\.src$", "", picture.stem, flags=re.IGNORECASE)
+    names = dict.fromkeys((picture.name, picture.stem, stem))
+    labelled = [name + label for label in (*CERTAIN_LABELS, *LIKELY_LABELS) for name in names]
+    return [*labelled, LIKELY_PREFIX + re.sub("^(image|img)_", "", stem, flags=re.IGNORECASE)]
+
+
+def _mask_names(picture: Path) -> list[str]:
+    """Returns every name that one of `_mask_stems` can have."""
+    return [*_labelled_names(picture), picture.name, picture.stem, *MASK_FOLDERS]
 
 
 def _mask_stems(picture: Path, root: Path, folders: set[str]) -> Iterator[Path]:
@@ -71,10 +90,7 @@ def _mask_stems(picture: Path, root: Path, folders: set[str]) -> Iterator[Path]:
 
     `folders` are those that hold any file that looks like a mask.
     """
-    stem = re.sub(r"\.src$", "", picture.stem, flags=re.IGNORECASE)
-    names = dict.fromkeys((picture.name, picture.stem, stem))
-    labelled = [name + label for label in (*CERTAIN_LABELS, *LIKELY_LABELS) for name in names]
-    labelled.append(LIKELY_PREFIX + re.sub("^(image|img)_", "", stem, flags=re.IGNORECASE))
+    labelled = _labelled_names(picture)
     yield from map(picture.with_name, labelled)
     places = [place for place in _in_mask_folders(picture, root) if fold_path(place.parent) in folders]
     yield from places

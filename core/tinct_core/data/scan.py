@@ -144,7 +144,7 @@ class Scanner:
 
     def _folder_findings(self, rules: FolderRules) -> Iterator[Finding]:
         """Says how the number in each folder's name was read, since it may or may not be meant as repeats."""
-        paths = self.listing.pictures if self.source.repeats == "auto" else ()
+        paths = {path.parent: path for path in self.listing.pictures}.values() if self.source.repeats == "auto" else ()
         for folder in dict.fromkeys(name for path in paths for name in kohya.folders_of(path, self.listing.root)):
             if (concept := kohya.sd_scripts_concept(folder)) and concept.repeats > 1:
                 verb = "is" if concept in rules.concepts else "is not"  # A numbered folder inside it outranks it.

@@ -22,7 +22,8 @@ def of_other_splits(pictures: Collection[Path], root: Path) -> set[Path]:
         for folder, within in files_by_folder(pictures, root).items()
         if not kohya.concept_named(folder.name)
     ]
-    named += [(path.parent, words(path.stem), [path]) for path in pictures if any(map(str.isdigit, path.stem))]
+    numbered = ((path, words(path.stem)) for path in pictures if any(map(str.isdigit, path.stem)))
+    named += [(path.parent, name, [path]) for path, name in numbered if name & (TRAIN | OTHER_SPLITS)]
     train_splits = {(parent, name - TRAIN) for parent, name, _ in named if name & TRAIN}
     others = [(parent, name - OTHER_SPLITS, within) for parent, name, within in named if name & OTHER_SPLITS]
     return {path for parent, name, within in others if (parent, name) in train_splits for path in within}

@@ -1,13 +1,15 @@
 """Measures the disk space that the home takes, and frees it of old checkpoints and leftovers."""
 
+import os
 import shutil
 import time
 from contextlib import suppress
+from functools import lru_cache
 
 from pydantic import BaseModel
 
 from tinct_core.queue.job_store import UNREADABLE, JobStore, SubmittedRun
-from tinct_core.queue.state import ACTIVE, ENDED
+from tinct_core.queue.names import ACTIVE, ENDED
 from tinct_core.runs.checkpoint_index import is_whole
 from tinct_core.runs.exports import HELD_FOR_EXPORT
 from tinct_core.runs.run import Report
@@ -19,6 +21,8 @@ from tinct_core.uploads.models import ModelUploads
 from tinct_core.uploads.receiving import remove_abandoned_uploads
 
 DAY = 24 * 3600
+SECONDS_TO_SETTLE = 600
+"""A run that changed less long ago may still be writing a large file, deep within."""
 UNFINISHED = (
     "datasets/.*.partial",
     "models/uploads/.*.partial",
@@ -47,13 +51,33 @@ class Freed(BaseModel):
 
 
 def usage(settings: Settings) -> Usage:
+    runs = [_size_of_run(entry.path) for entry in os.scandir(settings.folder("runs"))]
     return Usage(
         free=free_bytes(settings.home),
         cache_limit=settings.cache_bytes,
         uploaded_models=ModelUploads(settings).size(),
-        checkpoints=sum(map(size_of, settings.folder("runs").glob("*/checkpoints"))),
-        **{name: size_of(settings.folder(name)) for name in ("cache", "datasets", "runs")},
+        runs=sum(total for total, _ in runs),
+        checkpoints=sum(checkpoints for _, checkpoints in runs),
+        **{name: size_of(settings.folder(name)) for name in ("cache", "datasets")},
     )
+
+
+def _size_of_run(folder: str) -> tuple[int, int]:
+    """Returns the bytes of a run and of its checkpoints. One that has not changed is not measured again.
+
+    Whatever works on a run replaces its state or its progress, or adds or removes a checkpoint or an export.
+    """
+    changed = []
+    for name in (".", "checkpoints", "exports"):
+        with suppress(OSError):
+            changed.append(os.stat(f"{folder}/{name}").st_mtime)  # noqa: PTH116 (pathlib takes longer than the call.)
+    is_settled = time.time() - max(changed, default=0) > SECONDS_TO_SETTLE
+    return (_measure_run if is_settled else _measure_run.__wrapped__)(folder, *changed)
+
+
+@lru_cache(maxsize=100_000)
+def _measure_run(folder: str, *_version: float) -> tuple[int, int]:
+    return size_of(folder), size_of(f"{folder}/checkpoints")
 
 
 def clear_checkpoints(run: SubmittedRun, *, everything: bool = False) -> int:
@@ -81,7 +105,8 @@ def clear_old_checkpoints(jobs: JobStore) -> int:
     freed = 0
     for run in jobs.all():
         with suppress(Conflict, NotFound, *UNREADABLE):
-            freed += clear_checkpoints(run)
+            if len(run.checkpoint_folders()) > 1 or size_of(run.scratch):  # This spares the others their locks.
+                freed += clear_checkpoints(run)
     return freed
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from tinct_core.config.values import Precision
 from tinct_core.queue.job_queue import JobQueue
 from tinct_core.queue.job_store import UNREADABLE, SubmittedRun
-from tinct_core.queue.state import ACTIVE
+from tinct_core.queue.names import ACTIVE
 from tinct_core.queue.tasks import HELD_CHECKPOINT, ExportRequest, Task
 from tinct_core.runs.checkpoint_index import CheckpointIndex
 from tinct_core.runs.exports import checkpoint_folder, hold_checkpoint

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from itertools import takewhile
 
-from tinct_core.queue.job_store import TASK
+from tinct_core.queue.names import TASK
 from tinct_core.queue.placement import place_jobs
 from tinct_core.queue.snapshot import QueueSnapshot
 from tinct_core.queue.state import Requirements, State

@@ -7,7 +7,6 @@ that a crash, a full disk or a user's own edit kept out of the log is found late
 
 import json
 import os
-import re
 import threading
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -17,15 +16,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tinct_core.config.job_file import stored_job
-from tinct_core.queue.state import ACTIVE, Requirements, State, Status, upgraded_state
+from tinct_core.queue.names import ACTIVE, ID, TASK, Status
+from tinct_core.queue.state import Requirements, State, upgraded_state
 from tinct_core.queue.tasks import Task
 from tinct_core.system.errors import Refusal
 from tinct_core.system.files import locked
 from tinct_core.system.tail import Tail
 
-TASK = "task-"
-"""The prefix of a task's id."""
-ID = re.compile(rf"({TASK})?\d{{8}}-\d{{6}}-\d{{6}}[0-9a-f]{{4}}")
 UNREADABLE = (OSError, ValueError, Refusal)
 """What reading a job's files raises if they are missing, damaged, or from a later release."""
 CHANGE_LOG = "queue/changes.log"

@@ -24,10 +24,11 @@ from tinct_core.queue.going_ahead import job_to_stop_for
 from tinct_core.queue.job_store import UNREADABLE, JobStore, SubmittedRun, requirements_of
 from tinct_core.queue.length import is_delivered, length_changes
 from tinct_core.queue.machines import Machines, connect
+from tinct_core.queue.names import ACTIVE
 from tinct_core.queue.ordering import turns_after_move
 from tinct_core.queue.placement import HardwareFix, hardware_fix, why_never_placed
 from tinct_core.queue.snapshot import QueueSnapshot
-from tinct_core.queue.state import ACTIVE, Requirements, State
+from tinct_core.queue.state import Requirements, State
 from tinct_core.queue.views import JobView, job_view
 from tinct_core.submission.access import FileAccess
 from tinct_core.submission.prepare import PreparedJob, prepare_job

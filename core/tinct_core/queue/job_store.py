@@ -15,8 +15,9 @@ from tinct_core.planner.auto_options import possible_footprints, resolve_auto_op
 from tinct_core.planner.devices import DeviceSpec
 from tinct_core.planner.disk import estimate_disk_need
 from tinct_core.planner.workload import Workload
-from tinct_core.queue.job_index import ID, TASK, UNREADABLE, JobIndex, log_change, parse_state
-from tinct_core.queue.state import ENDED, ExitReason, Requirements, State
+from tinct_core.queue.job_index import UNREADABLE, JobIndex, log_change, parse_state
+from tinct_core.queue.names import ENDED, ID, TASK
+from tinct_core.queue.state import ExitReason, Requirements, State
 from tinct_core.queue.tasks import Task
 from tinct_core.runs.run import Run
 from tinct_core.submission.prepare import PreparedJob
@@ -24,7 +25,7 @@ from tinct_core.system.errors import Conflict, NotFound, Refusal
 from tinct_core.system.files import is_disk_full, locked, remove_folder, write_text, write_through
 from tinct_core.system.settings import Settings
 
-__all__ = ["ID", "TASK", "UNREADABLE", "JobStore", "SubmittedRun", "requirements_of", "subject_of"]
+__all__ = ["UNREADABLE", "JobStore", "SubmittedRun", "requirements_of", "subject_of"]
 
 
 def requirements_of(job: Job, workload: Workload, checkpoints: Collection[int] = ()) -> Requirements:

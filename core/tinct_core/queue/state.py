@@ -12,12 +12,10 @@ from pydantic import BaseModel
 
 from tinct_core.config.job import Hardware, Job
 from tinct_core.planner.execution_plan import Footprint
+from tinct_core.queue.names import ACTIVE, ENDED, Status
 from tinct_core.system.errors import Conflict, FailureKind
 from tinct_core.system.stored import Stored
 
-Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
-ACTIVE = ("queued", "running")
-ENDED = ("succeeded", "failed", "cancelled")
 MAX_INTERRUPTIONS = 5
 """A job fails after this many interruptions in a row with no new checkpoint between them."""
 

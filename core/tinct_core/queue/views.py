@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 from pydantic import BaseModel
 
 from tinct_core.queue.going_ahead import can_go_ahead
-from tinct_core.queue.job_store import TASK, UNREADABLE, JobStore, SubmittedRun, subject_of
+from tinct_core.queue.job_store import UNREADABLE, JobStore, SubmittedRun, subject_of
 from tinct_core.queue.machines import Device, Kind, Machine
+from tinct_core.queue.names import TASK, Status
 from tinct_core.queue.placement import HardwareFix, hardware_fix
 from tinct_core.queue.remedies import Remedy, remedies_for
 from tinct_core.queue.snapshot import QueueSnapshot
-from tinct_core.queue.state import Status
 from tinct_core.runs.run import Progress, Report
 from tinct_core.system.errors import FailureKind, NotFound
 

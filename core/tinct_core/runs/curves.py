@@ -1,10 +1,9 @@
 """Reads a run's metrics.jsonl, however long: as curves for charts, or from a step on."""
 
 import bisect
-import json
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -53,15 +52,18 @@ class _MetricsTable:
                     pieces = [self._columns[:, :0]]
                 if not lines:
                     break
-                pieces.append(np.array(list(_numbers(lines)), dtype=float).reshape(-1, len(COLUMNS)).T)
+                rows = _rows(lines)
+                pieces.append(np.array([[row.get(name) for row in rows] for name in COLUMNS], dtype=float))
             self._columns = np.ascontiguousarray(np.concatenate(pieces, axis=1)) if pieces[1:] else pieces[0]
             return self._columns
 
 
-def _numbers(lines: list[str]) -> Iterator[list[float | None]]:
-    for line in lines:
-        with suppress(ValueError):  # A power cut or a full disk can leave a broken line.
-            yield list(map(from_json(line).get, COLUMNS))
+def _rows(lines: list[str]) -> list[dict[str, Any]]:
+    """Parses the lines as one array, or else each by itself, since a power cut or a full disk can leave one broken."""
+    try:
+        return list(from_json(f"[{','.join(lines)}]"))
+    except ValueError:
+        return [row for line in lines for row in _rows([line])] if lines[1:] else []
 
 
 _table = lru_cache(maxsize=32)(_MetricsTable)
@@ -100,7 +102,7 @@ def metrics_after(run: Run, step: int) -> list[dict[str, Any]]:
             file.seek(max(0, offset - 1))
             if offset:
                 file.readline()
-            return _rows(file)
+            return (row for line in file for row in _rows([line.decode(errors="replace")]))
 
         offsets = range(os.fstat(file.fileno()).st_size)
         start = bisect.bisect_right(
@@ -108,9 +110,3 @@ def metrics_after(run: Run, step: int) -> list[dict[str, Any]]:
         )
         return [row for row in rows_from(start) if row["step"] > step]
     return []
-
-
-def _rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    for line in lines:
-        with suppress(ValueError):
-            yield json.loads(line)

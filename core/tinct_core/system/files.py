@@ -8,11 +8,14 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 MIN_FREE_BYTES = 8 * 2**20
 """With less free space on its disk, a job could not even record why it failed."""
+SYNC_THREADS = 16
+"""The threads that flush many files. They mostly wait, and the disk serves their requests together."""
 
 
 def sha256(path: Path) -> str:
@@ -82,8 +85,9 @@ def atomic_folder(path: Path, scratch: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        for entry in (*partial.rglob("*"), partial):
-            sync(entry)
+        entries = [*partial.rglob("*"), partial]
+        with ThreadPoolExecutor(SYNC_THREADS) as pool:
+            list((pool.map if len(entries) > SYNC_THREADS else map)(sync, entries))
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists():
             remove_folder(path, scratch)
@@ -129,13 +133,18 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(path).free
 
 
-def size_of(path: Path) -> int:
-    """Returns the bytes of a file or a folder. Links are not followed, and files that vanish meanwhile are skipped."""
+def size_of(path: Path | str) -> int:
+    """Returns the bytes of a file or a folder. Links within are not followed, and files that vanish are skipped."""
+    try:
+        entries = list(os.scandir(path))
+    except NotADirectoryError:
+        return os.lstat(path).st_size if os.path.lexists(path) else 0
+    except (FileNotFoundError, PermissionError):
+        return 0
     total = 0
-    files = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names) if path.is_dir() else [path]
-    for file in files:
+    for entry in entries:
         with suppress(FileNotFoundError):
-            total += os.lstat(file).st_size
+            total += size_of(entry.path) if entry.is_dir(follow_symlinks=False) else os.lstat(entry.path).st_size
     return total
 
 

@@ -1,14 +1,16 @@
 """Finds names for uploaded files in a folder that may have those names already, so that no file is lost."""
 
 import filecmp
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import count
+from operator import attrgetter
 from pathlib import Path
 
 from tinct_core.data.archive import MAX_NAME_BYTES
-from tinct_core.data.file_names import fold_path
+from tinct_core.data.file_names import fold_path, without_suffix
 from tinct_core.data.listing import is_hidden
 from tinct_core.data.masks import MASK_LABEL, find_masks
 from tinct_core.data.pictures import SUFFIXES
@@ -22,8 +24,12 @@ ENDING = re.compile(r"(-masklabel|\.mask)?(\.[^.]*)?$", re.IGNORECASE)
 
 def visible_files(folder: Path) -> list[Path]:
     """Returns the files below a folder, without .DS_Store and the like, which every dropped folder brings."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    return [path for path in paths if not any(map(is_hidden, path.relative_to(folder).parts))]
+    files = []
+    for entry in sorted(os.scandir(folder), key=attrgetter("name")):
+        if not is_hidden(entry.name):
+            path = folder / entry.name
+            files += visible_files(path) if entry.is_dir(follow_symlinks=False) else [path] * entry.is_file()
+    return files
 
 
 def some_of(names: Sequence[str]) -> str:
@@ -127,7 +133,7 @@ class Merge:
 
 
 def _stem(path: Path) -> str:
-    return fold_path(path.with_suffix(""))
+    return fold_path(without_suffix(path))
 
 
 def _is_same(target: Path, source: Path) -> bool:

@@ -138,7 +138,7 @@ class Kill:
 )
 def test_a_kill_at_any_point_leaves_all_or_none(datasets, create, settings, monkeypatch, edit, undoing):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr(transaction, "WRITER_THREADS", 1)
+    monkeypatch.setattr(transaction, "SYNC_THREADS", 1)
     id = create(FILES)
     old = state(datasets, id)[:3]
     EDITS[edit](datasets, id)

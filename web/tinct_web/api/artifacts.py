@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
 from tinct_core.queue.job_store import SubmittedRun
-from tinct_core.queue.state import ACTIVE
+from tinct_core.queue.names import ACTIVE
 from tinct_core.runs.export_storage import delete_export
 from tinct_core.runs.exports import KeptCheckpoint, download_name, kept_checkpoints, short_name
 from tinct_core.runs.model_files import exports_of, folder_of

@@ -15,7 +15,7 @@ from tinct_core.config.values import Precision
 from tinct_core.queue.export_tasks import submit_export, verified_export
 from tinct_core.queue.job_queue import JobQueue
 from tinct_core.queue.job_store import SubmittedRun
-from tinct_core.queue.state import ACTIVE
+from tinct_core.queue.names import ACTIVE
 from tinct_core.queue.task_queue import TaskView, task_view, task_views
 from tinct_core.queue.tasks import ExportRequest
 from tinct_core.runs.model_files import Export, exports_of

@@ -11,7 +11,7 @@ from tinct_core.config.job import Job
 from tinct_core.config.options import Section
 from tinct_core.planner.known_gpus import described_devices
 from tinct_core.queue.disk_usage import Freed, clear_checkpoints
-from tinct_core.queue.state import Status
+from tinct_core.queue.names import Status
 from tinct_core.queue.views import JobPage, JobView, job_page
 from tinct_core.runs.curves import POINTS, Curves, curves, metrics_after
 from tinct_core.runs.scorecard import Scorecard, scorecard

@@ -3,11 +3,12 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from copy import copy
 from pathlib import Path
 
 from tinct_core.data.caption_tables import BadText
 from tinct_core.data.captions import Captions, read_captions
-from tinct_core.data.file_names import fold_path
+from tinct_core.data.file_names import fold_path, within
 from tinct_core.data.listing import CAPTION_SUFFIXES, TABLES, FileIndex, Listing, caption_files
 from tinct_core.system.errors import Refusal, refuse_if_any
 from tinct_core.system.wording import counted
@@ -36,7 +37,7 @@ def add(index: DatasetIndex, received: Path, transaction: Transaction) -> Added:
     listing, masks = index.listing, set(index.listing.masks.values())
     _move_to_their_pictures(received, listing)
     merge = Merge(received, listing.root, masks)
-    targets = {received / path.relative_to(listing.root): path for path in listing.pictures} | merge.pictures
+    targets = {received / within(path, listing.root): path for path in listing.pictures} | merge.pictures
     sent = _sent_listing(merge, list(targets))
     captions = read_captions("files", sent)
     refuse_if_any(captions.problems)
@@ -49,7 +50,7 @@ def add(index: DatasetIndex, received: Path, transaction: Transaction) -> Added:
     new = [listing.name(path) for path in merge.pictures.values() if path in places]
     index.journal.append(Edit(files=new, relist=True))
     transaction.apply(places)
-    after = DatasetIndex(index.folder)
+    before, after = copy(index), index  # Listing the folder again leaves the copy's entries as they were.
     after.refresh()
     refuse_if_any(after.problems)
     if lost := sorted(listing.pictures.keys() - after.listing.pictures.keys()):
@@ -57,7 +58,7 @@ def add(index: DatasetIndex, received: Path, transaction: Transaction) -> Added:
         raise Refusal.of("files", f"{cause}; upload them as a data set of their own")
 
     # A file in its place may yet be outranked by another, or be read by a second picture with the same stem.
-    wanted = {file: entry.caption for file, entry in index.entries.items()}
+    wanted = {file: entry.caption for file, entry in before.entries.items()}
     wanted |= {listing.name(targets[path]): text for path, text in captions.by_picture.items() if text}
     wrong = {
         file: wanted[file] for file, entry in after.entries.items() if wanted.get(file, entry.caption) != entry.caption
@@ -65,9 +66,9 @@ def add(index: DatasetIndex, received: Path, transaction: Transaction) -> Added:
     transaction.apply(after.prepare_captions(wrong))
     after.refresh()
 
-    changed = {entry.file for entry in set(after.entries.values()) - set(index.entries.values())}
+    changed = {entry.file for entry in set(after.entries.values()) - set(before.entries.values())}
     changed |= {listing.name(picture) for picture, mask in after.listing.masks.items() if mask in places}
-    notes = [*merge.notes, *_notes(index, after, places), *_notes_on_tables(sent, captions)]
+    notes = [*merge.notes, *_notes(before, after, places), *_notes_on_tables(sent, captions)]
     return Added(changed=len(changed), notes=notes)
 
 

@@ -58,7 +58,12 @@ class DatasetFolder:
         """Yields the index as `opened` does. Afterwards it catches up, so that the next page need not."""
         with self.opened() as index:
             before = index.entries
-            yield index
+            try:
+                yield index
+            except BaseException:
+                if index.entries is not before:  # It has read files that are now rolled back.
+                    index.forget()
+                raise
             self._catch_up(index)
             if index.entries is not before:  # The folder was listed again.
                 for file in before.keys() - index.entries.keys():
@@ -81,14 +86,12 @@ class DatasetFolder:
 
     def _catch_up(self, index: DatasetIndex) -> None:
         """Refreshes the index, and corrects the count and cover in dataset.json, which a crash may have left wrong."""
-        listing = index.listing
         index.refresh()
         stored, actual = self._stored(), self.summary_of(index)
         with suppress(OSError):  # A full disk must neither hide the set, nor fail an edit that is made.
             if actual != stored or "cover" not in stored.model_fields_set:
                 self.save(actual)
-        if index.listing is not listing:
-            removing.keep_room(self.path, index.listing)
+        removing.keep_room(self.path, index.listing)
 
     def _stored(self) -> Dataset:
         try:

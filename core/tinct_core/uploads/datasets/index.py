@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from tinct_core.data.archive import UNSTORABLE
@@ -95,6 +95,10 @@ class DatasetIndex:
                 self._read_again(self.entries[file])
         self._is_current = True
 
+    def forget(self) -> None:
+        """Has the next `refresh` read everything, since files have changed that the journal no longer announces."""
+        self._is_current = False
+
     @property
     def skipped(self) -> list[Skipped]:
         return sorted(self._skipped.values(), key=lambda skipped: skipped.file.split("/"))
@@ -169,7 +173,7 @@ class DatasetIndex:
         for path in listing.pictures:
             file, stat = listing.name(path), path.stat()
             fingerprint = _hash(f"{file}:{stat.st_size}:{stat.st_mtime_ns}")[:32]
-            self._store(PictureEntry(file, path, fingerprint, has_mask=path in listing.masks), captions)
+            self._store(file, path, fingerprint, captions)
             folded = fold_path(path)
             for name in (folded, folded.rpartition(".")[0]):
                 self._would_read[f"{name}.txt"].append(file)
@@ -187,15 +191,18 @@ class DatasetIndex:
         if path := self.listing.pictures[entry.path]:
             with suppress(BadText):
                 captions.add_file(path, entry.path)
-        self._store(entry, captions)
+        self._store(entry.file, entry.path, entry.fingerprint, captions)
 
-    def _store(self, entry: PictureEntry, captions: Captions) -> None:
-        caption, path = captions.by_picture.get(entry.path, ""), self.listing.pictures[entry.path]
-        self.entries[entry.file] = replace(
-            entry,
+    def _store(self, file: str, picture: Path, fingerprint: str, captions: Captions) -> None:
+        caption, path = captions.by_picture.get(picture, ""), self.listing.pictures[picture]
+        self.entries[file] = PictureEntry(
+            file,
+            picture,
+            fingerprint,
+            has_mask=picture in self.listing.masks,
             caption=caption,
             guessed_encoding=captions.guessed.get(path) if path else None,
-            recipe=self._recipes.get(entry.file, {}).get(_hash(caption)),
+            recipe=self._recipes.get(file, {}).get(_hash(caption)),
         )
 
 

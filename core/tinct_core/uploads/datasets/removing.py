@@ -1,12 +1,13 @@
 """Removes pictures from a data set. The caller holds the data set's lock."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tinct_core.data.captions import read_captions
-from tinct_core.data.file_names import fold_path
+from tinct_core.data.file_names import fold_path, within, without_suffix
 from tinct_core.data.listing import ORPHAN, ORPHAN_MASK, Listing
 from tinct_core.data.masks import is_certainly_mask
 from tinct_core.system.errors import Refusal
@@ -92,11 +93,8 @@ def _announce(index: DatasetIndex, files: Collection[str]) -> Removal:
     staying = (listing.pictures.keys() - leaving) | (paired - masks)
     others = [*_emptied_tables(listing, staying), *masks, *caption_files_of(listing, leaving)]
     stray = [path for path, reason in listing.skipped.items() if reason == ORPHAN_MASK]
-
-    def names(paths: Iterable[Path]) -> list[str]:
-        return [str(path.relative_to(listing.root)) for path in paths]
-
-    return Removal(paths=names([*leaving, *others]), stray_masks=names(stray))
+    names = partial(within, folder=listing.root)
+    return Removal(paths=[*map(names, [*leaving, *others])], stray_masks=[*map(names, stray)])
 
 
 def caption_files_of(listing: Listing, leaving: set[Path]) -> set[Path]:
@@ -107,7 +105,7 @@ def caption_files_of(listing: Listing, leaving: set[Path]) -> set[Path]:
     names = {fold_path(name) for picture in leaving for name in (picture, picture.with_suffix(""))}
     texts = {*listing.pictures.values(), *(path for path, reason in listing.skipped.items() if reason == ORPHAN)}
     shared = {caption for picture, caption in listing.pictures.items() if picture not in leaving}
-    return {path for path in texts - shared if path and fold_path(path.with_suffix("")) in names}
+    return {path for path in texts - shared if path and fold_path(without_suffix(path)) in names}
 
 
 def _emptied_tables(listing: Listing, staying: set[Path]) -> list[Path]:

@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from tinct_core.system.files import link_or_copy, sync, write_text
+from tinct_core.data.file_names import within
+from tinct_core.system.files import SYNC_THREADS, link_or_copy, sync, write_text
 from tinct_core.system.stored import Stored
 
 MAX_PARTS = 2**20
-WRITER_THREADS = 16  # They mostly wait for fsync, and the disk serves concurrent ones together.
 
 Content = str | Path | None
 """What a file is to hold: a text, or the content of another file. None removes it."""
@@ -55,7 +55,7 @@ class Transaction:
         part.mkdir(parents=True)
         contents = {path: content for path, content in changes.items() if content is not None}
         staged = {path: part / f"new-{index}" for index, path in enumerate(contents)}
-        with ThreadPoolExecutor(WRITER_THREADS) as pool:
+        with ThreadPoolExecutor(SYNC_THREADS) as pool:
             list(pool.map(_stage, staged.values(), contents.values()))
 
         old = [path for path in changes if path.exists()]
@@ -98,7 +98,7 @@ class Transaction:
                 sync(folder)
 
     def _names(self, paths: list[Path]) -> list[str]:
-        return [str(path.relative_to(self._root)) for path in paths]
+        return [within(path, self._root) for path in paths]
 
 
 def remove_created(root: Path, names: list[str]) -> None:

@@ -3,7 +3,7 @@
 import math
 from typing import Any, get_args
 
-from tinct_core.queue.state import Status
+from tinct_core.queue.names import Status
 from tinct_core.queue.views import job_page, job_views
 from tinct_web.ui.page import JobActions, Query
 

@@ -37,8 +37,10 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` must work where the service's libraries are not installed."""
-    is_test = collection_path.name.startswith("test_") and collection_path.suffix == ".py"
-    return (config.option.markexpr == "gpu" and is_test and "mark.gpu" not in collection_path.read_text()) or None
+    if config.option.markexpr != "gpu" or not (collection_path.is_dir() or collection_path.match("test_*.py")):
+        return None
+    tests = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return not any("mark.gpu" in test.read_text() for test in tests) or None
 
 
 def pytest_configure(config):
@@ -51,6 +53,15 @@ def pytest_configure(config):
         atexit.register(shutil.rmtree, os.environ[SHARED_CACHE], ignore_errors=True)
     # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection():
+    gc.disable()  # What imports create lives on, and scanning it takes a quarter of their time.
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup():
@@ -163,13 +174,11 @@ def queue(settings, redis_on_path):
 
 @pytest.fixture
 def app(queue, monkeypatch):
-    """Without the pages, which take a second to build."""
-    import gradio
-
+    """Without Gradio and the pages, which take most of the time to build."""
     from tinct_web.app import create_app
 
     with monkeypatch.context() as patch:
-        patch.setattr("tinct_web.ui.site.build_site", lambda *_: gradio.Blocks(analytics_enabled=False))
+        patch.setattr("tinct_web.app.mount_site", lambda *_: None)
         return create_app(queue.settings, "a-token")
 
 

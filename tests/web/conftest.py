@@ -5,6 +5,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+# The headless shell is Chromium without its own user interface, and takes less CPU.
+BROWSERS = ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 # No name resolves. A route could block other hosts too, but it would turn the cache off, and hold up each of the page's
 # requests for as long as the test does anything other than call Playwright.
@@ -18,7 +20,7 @@ def browser_page(server):
 
     A request to another host, a script error or an `alert` fails the test.
     """
-    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    chromium = next(filter(None, map(shutil.which, BROWSERS)), None)
     if chromium is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH")
     faults = []

@@ -103,8 +103,8 @@ def test_signing_in_leads_to_the_page_that_was_asked_for_and_never_elsewhere(ano
 def test_the_cookie_is_no_good_from_another_page_or_under_another_host(browser, headers):
     headers = headers | {"Cookie": "; ".join(f"{name}={value}" for name, value in browser.cookies.items())}
     assert browser.post(f"{JOBS}/x/cancel", headers=headers).status_code == 401
-    assert browser.get("/config", headers=headers).status_code == 401
-    assert browser.get("/config", headers={"Cookie": headers["Cookie"]}).status_code == 200
+    assert browser.get(JOBS, headers=headers).status_code == 401
+    assert browser.get(JOBS, headers={"Cookie": headers["Cookie"]}).status_code == 200
 
 
 def test_the_cookie_expires_whatever_the_browser_does(browser, monkeypatch):

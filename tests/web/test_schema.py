@@ -16,12 +16,17 @@ def test_no_request_gets_a_5xx(app, api, queue, bases, photos, examples):
     schema, statuses = schemathesis.openapi.from_dict(app.openapi()), set()
     operations = [operation.ok() for operation in schema.get_all_operations()]
     assert len(operations) > 30
-    for operation in operations:
-        dataset = upload(api, photos)
-        job = api.post("/api/v1/jobs", json=small_job(bases("sd15"), dataset)).json()["id"]
-        real = dataset.removeprefix("dataset:") if "/datasets" in operation.path else job
-        if operation.path.endswith(("/events", "/extend", "/resume")):
+
+    def new_subject(path):
+        if "/datasets" in path:
+            return upload(api, photos).removeprefix("dataset:")
+        job = api.post("/api/v1/jobs", json=small_job(bases("sd15"), photos)).json()["id"]
+        if path.endswith(("/events", "/extend", "/resume")):
             queue.stop(job, "cancel")
+        return job
+
+    for operation in operations:
+        real = "{id}" in operation.path and new_subject(operation.path)
         modes = hypothesis.strategies.one_of(*map(operation.as_strategy, schemathesis.GenerationMode))
 
         @hypothesis.settings(

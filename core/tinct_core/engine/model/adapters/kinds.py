@@ -97,13 +97,15 @@ def add_adapters(module: nn.Module, component: str, shapes: Mapping[str, Shape],
         "loha": LoHaConfig,
         "lokr": partial(LoKrConfig, decompose_factor=job.method.factor or -1),
     }[job.method.kind]
-    inject_adapter_in_model(config_class(r=usual_rank, rank_pattern=ranks, target_modules=targets), module)
+    config = config_class(r=usual_rank, rank_pattern=ranks, target_modules=targets)
+    # peft's first weights stay on the meta device, or it would multiply each DoRA out for its first magnitudes.
+    inject_adapter_in_model(config, module, low_cpu_mem_usage=True)
     for name, layer in adapter_layers(module):
         weights, rng = matrices(layer), generator(job.seed, "adapter", component, name)
         for key, parameter in weights.items():
             # peft's own initialization draws from the global RNG, and is rounded to the base's dtype.
             initial = INITIALIZERS[key](rng, parameter.shape) if key in INITIALIZERS else np.zeros(parameter.shape)
-            parameter.data = torch.from_numpy(initial).float()
+            torch.utils.swap_tensors(parameter, nn.Parameter(torch.from_numpy(initial).float()))
         # A LoKr layer too small to have a rank is read at a scale of 1 by every program.
         layer.scaling["default"] = 1.0 if "lokr_w2" in weights else shapes[name].alpha / shapes[name].rank
         layer.cast_input_dtype_enabled = False  # peft would cast the input to fp32, and autocast would cast it back.

@@ -47,7 +47,10 @@ def pointwise(input: Tensor, weight: Tensor) -> Tensor:
 
 
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Calls a function and saves only its inputs. The backward pass runs it again, all but its last product."""
+    """Calls a function and saves only its inputs. The backward pass runs it again, all but its last product.
+
+    This takes the host about 0.5 ms, so it is for the few convolutions. Linear layers have their own backward passes.
+    """
     if not torch.is_grad_enabled():
         return function(*inputs)
     output: Tensor = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)

@@ -281,8 +281,8 @@ class Train(Section):
     caption_variants: int = Field(default=16, ge=1, le=10_000)
     """How many versions of each caption `shuffle_tags`, `tag_dropout` and wildcards make. Each is cached."""
     optimizer: Literal["adamw", "adamw8bit", "adamw-schedule-free", "adafactor", "prodigy", "lion", "sgd"] = "adamw"
-    """The optimizer. `adamw8bit`, `adafactor` and `prodigy` do not work with ZeRO or FSDP. `adamw-schedule-free`
-    averages the weights in place of a schedule.
+    """The optimizer. `adafactor` and `prodigy` do not work with ZeRO or FSDP. `adamw-schedule-free` averages the
+    weights in place of a schedule.
     """
     optimizer_args: OptimizerArgs | None = None
     weights: Literal["auto", "fp32", "bf16"] = "auto"

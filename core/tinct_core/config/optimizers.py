@@ -22,20 +22,22 @@ class OptimizerEntry:
     """How many of the tensors that make up those bytes have a float for each weight, counting the weight itself."""
     per_tensor: bool = True
     """Whether each tensor is updated independently of the others, so that they can be updated a few at a time."""
-    elementwise: bool = True
-    """Whether each weight is updated independently of the others, so that sharding a tensor changes nothing."""
+    shards: bool = True
+    """Whether a tensor can be cut up among the ranks without changing its update."""
+    offloads: bool = True
+    """Whether it is fast enough on a CPU for a plan to offload it unasked."""
     averages: bool = False
     """Whether its result is an average of the weights, which it keeps in place of a schedule and an EMA."""
 
 
 OPTIMIZERS = {
     "adamw": OptimizerEntry(learning_rate_factor=1, checkpoint_bytes=12, float_tensors=3),
-    "adamw8bit": OptimizerEntry(learning_rate_factor=1, checkpoint_bytes=6, float_tensors=1, elementwise=False),
+    "adamw8bit": OptimizerEntry(learning_rate_factor=1, checkpoint_bytes=6, float_tensors=1, offloads=False),
     # Its average of the weights trails them by about half of the run.
     "adamw-schedule-free": OptimizerEntry(learning_rate_factor=2, checkpoint_bytes=16, float_tensors=4, averages=True),
-    "adafactor": OptimizerEntry(learning_rate_factor=1, checkpoint_bytes=5, float_tensors=1, elementwise=False),
+    "adafactor": OptimizerEntry(learning_rate_factor=1, checkpoint_bytes=5, float_tensors=1, shards=False),
     "prodigy": OptimizerEntry(
-        learning_rate_factor=None, checkpoint_bytes=20, float_tensors=5, per_tensor=False, elementwise=False
+        learning_rate_factor=None, checkpoint_bytes=20, float_tensors=5, per_tensor=False, shards=False
     ),
     "lion": OptimizerEntry(learning_rate_factor=0.2, checkpoint_bytes=8, float_tensors=2),
     "sgd": OptimizerEntry(learning_rate_factor=1000, checkpoint_bytes=4, float_tensors=1),

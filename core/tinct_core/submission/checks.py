@@ -128,7 +128,7 @@ def _hardware_problems(job: Job) -> Iterator[Problem]:
     if not layouts:
         way_out = "set hardware.strategy to zero1, zero2, zero3 or auto"
         yield Problem("hardware.offload", f"does not work with {strategy}; {way_out}")
-    if strategy not in ("single", "ddp") and not OPTIMIZERS[optimizer].elementwise:
+    if strategy not in ("single", "ddp") and not OPTIMIZERS[optimizer].shards:
         cause = f"{optimizer} works on whole tensors and {strategy} cuts them up, which would change what is learned"
         other = "turn hardware.offload off" if job.hardware.strategy == "auto" else "set hardware.strategy to ddp"
         yield Problem("train.optimizer", f"{cause}; use adamw or lion, or {other}")

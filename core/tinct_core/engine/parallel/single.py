@@ -31,7 +31,7 @@ class SingleDevice:
         self._parameters = training_module.trainable()  # FSDP replaces the parameters, so wrap first.
         self.optimizer = build_optimizer(job.train, self._parameters)
         self.updates = PiecewiseUpdates(self.optimizer, self._parameters, self._in_bf16, job.seed)
-        for name, key, value in checkpoint.optimizer_state() if checkpoint else ():
+        for name, key, value in self._stored_state(checkpoint) if checkpoint else ():
             parameter = self._parameters[name]
             value = value.to(parameter.dtype) if follows_weight(value, parameter) else value
             self.optimizer.state[parameter][key] = (
@@ -47,6 +47,10 @@ class SingleDevice:
         # Without autocast, bf16 tensors could not be computed with, so fp32 ones hold the same values.
         module.to_device(module, skip=lambda parameter: parameter in in_bf16 and module.device.precision != "fp32")
         return module
+
+    def _stored_state(self, checkpoint: Checkpoint) -> Iterator[tuple[str, str, Tensor]]:
+        """Yields the entries of a checkpoint that go into the optimizer's own state."""
+        return checkpoint.optimizer_state()
 
     def _shard_like(self, parameter: Tensor, whole: Tensor) -> Tensor:
         """Returns a copy of a whole tensor of optimizer state, placed and sharded as its parameter is."""

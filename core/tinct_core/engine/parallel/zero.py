@@ -20,6 +20,7 @@ from tinct_core.engine.model.adapters.kinds import adapter_layers
 from tinct_core.engine.model.batch import Batch
 from tinct_core.engine.model.training_module import TrainingModule
 from tinct_core.engine.optim.optimizers import build_optimizer, restored_step, set_learning_rates
+from tinct_core.engine.parallel.adamw8bit import Shard, ShardedMoments, without_moments
 from tinct_core.engine.parallel.strategy import Layout
 from tinct_core.engine.parallel.zero_offload import keep_one_gradient
 from tinct_core.planner.execution_plan import ExecutionPlan
@@ -109,6 +110,9 @@ class Zero:
         if is_half:  # DeepSpeed made its fp32 masters from the rounded weights.
             for name, parameter in self._parameters.items():
                 self._set_shard(parameter, key=None, whole=unrounded[name])
+        self._moments = None
+        if job.train.optimizer == "adamw8bit":
+            self._moments = ShardedMoments(self.optimizer, self._shards(), module.device.torch_device)
         if checkpoint:
             self._restore(checkpoint)
 
@@ -133,7 +137,9 @@ class Zero:
         gather = self._deepspeed.utils.safe_get_full_optimizer_state
         for name, parameter in self._parameters.items():
             for key in sorted(sample_state):
-                yield name, key, sample_state[key] if key == "step" else gather(parameter, key)
+                yield name, key, torch.as_tensor(sample_state[key]) if key == "step" else gather(parameter, key)
+        if self._moments:
+            yield from self._moments.gathered()
 
     def refresh(self) -> None:
         self._engine.empty_partition_cache()  # A weight that stage 3 is prefetching cannot be written.
@@ -154,19 +160,38 @@ class Zero:
         zero = self._zero
         return list(zero.fp32_partitioned_groups_flat if self._stage_3 else zero.single_partition_of_fp32_groups)
 
+    def _shards(self) -> list[Shard]:
+        """Says which values of each weight this rank updates, and where in its partitions they lie."""
+        zero, partitions, shards = self._zero, self._partitions(), []
+        names = {parameter: name for name, parameter in self._parameters.items()}
+        for partition, group in zip(partitions, zero.fp16_groups if self._stage_3 else zero.bit16_groups, strict=True):
+            for parameter in group:
+                shape, start, length, offset = parameter.shape, 0, 0, 0
+                if self._stage_3:  # The last ranks' shares are padded.
+                    _, offset, size = zero.grad_position[zero.get_param_id(parameter)]
+                    shape, start = parameter.ds_shape, dist.get_rank() * size
+                    length = max(0, min(size, shape.numel() - start))
+                elif mapping := parameter._hp_mapping:
+                    start, length = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+                    offset = mapping.hp_fragment_address.start
+                shards.append(Shard(names[parameter], shape, start, length, partition, offset))
+        return shards
+
     def _link_state(self) -> None:
         if not self._stage_3:  # Without this, only the first group's state can be found by parameter.
             self._zero._relink_hp_params_optimizer_state()
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         """Loads the optimizer's state. It is allocated here, since the optimizer does that only at its first step."""
-        sample_state = {key: value for _, key, value in checkpoint.optimizer_state()}
+        sample_state = {key: value for _, key, value in without_moments(checkpoint.optimizer_state())}
         for flat in self._partitions():
             for key, value in sample_state.items():
                 empty = restored_step(self.optimizer, value, flat) if key == "step" else torch.zeros_like(flat)
                 self.optimizer.state[flat][key] = empty
         self._link_state()
-        for name, key, value in checkpoint.optimizer_state():
+        if self._moments:
+            self._moments.load(checkpoint.optimizer_state())
+        for name, key, value in without_moments(checkpoint.optimizer_state()):
             if key != "step":
                 self._set_shard(self._parameters[name], key, value)
 

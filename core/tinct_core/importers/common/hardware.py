@@ -54,7 +54,7 @@ def convert_hardware(launcher: SettingGroup, settings: SettingGroup) -> None:
 
     wanted = [key for key in ("deepspeed", "use_deepspeed", "use_fsdp") if both.is_on(key)]
     optimizer = settings.job.options.get("train.optimizer", "adamw")
-    if wanted and not OPTIMIZERS[optimizer].elementwise:
+    if wanted and not OPTIMIZERS[optimizer].shards:
         for key in (*wanted, "zero_stage", "offload_optimizer_device"):
             both.mark_unsupported(key, f"Tinct does not shard {optimizer}; use adamw if the job needs that")
     elif wanted == ["use_fsdp"]:

@@ -49,7 +49,17 @@ class Rates(BaseModel, frozen=True):
 
 
 FastPath = Literal[
-    "compile", "cuda_graphs", "offload_base", "w8a8", "int8", "fp8", "nf4", "bf16_weights", "fused_backward", "nccl"
+    "compile",
+    "cuda_graphs",
+    "offload_base",
+    "w8a8",
+    "int8",
+    "fp8",
+    "nf4",
+    "bf16_weights",
+    "fused_backward",
+    "fused_adapters",
+    "nccl",
 ]
 """The optional ways of running that the self-test tries, and that plans avoid where they have failed."""
 

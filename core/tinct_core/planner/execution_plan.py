@@ -1,6 +1,6 @@
 """`ExecutionPlan`, which says how a job runs, and `Footprint`, the memory that it takes. Runs store their fields."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tinct_core.config.values import Precision
 
@@ -21,6 +21,8 @@ class ExecutionPlan(BaseModel, frozen=True):
     """Whether a quantized file's weights stay in its format, and are dequantized on use. The result is the same."""
     fused_backward: bool = False
     """Whether each weight is updated within the backward pass. All of a step's micro-batches are then held at once."""
+    fused_adapters: bool = Field(default=True, exclude=True)
+    """Whether adapters run in Tinct's layers. They run in peft's only where those failed the self-test."""
     compile: bool = False
     cuda_graphs: bool = False
 

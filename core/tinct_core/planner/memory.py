@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 from tinct_core.config.optimizers import OPTIMIZERS, PIECE_WEIGHTS, bytes_per_weight, float_tensors
 from tinct_core.config.values import Precision
 from tinct_core.models.profile import Block, InputSize, Layer, Mode
+from tinct_core.planner.adapters import fuses_adapters, saved_values, saved_weights
 from tinct_core.planner.devices import DeviceSpec
 from tinct_core.planner.execution_plan import ExecutionPlan, Footprint
 from tinct_core.planner.workload import Workload
@@ -81,16 +83,15 @@ class MemoryModel:
             frozen = (layer for layer in block.layers if layer.role == "feed-forward" and layer not in adapted)
             added = (layer for layer in adapted if layer.role == "other" and len(layer.shape) == 2)
             saved += self._itemsize * (_input_values(added, size) - _input_values(frozen, size))
-        if workload.job.method.kind == "dora":
-            saved += 2.5 * self._itemsize * sum(layer.outputs * layer.tokens.at(size) for layer in adapted)
-        return saved
+        values = partial(saved_values, workload.job.method, fused=fuses_adapters(self._device_spec))
+        return saved + self._itemsize * sum(values(layer) * layer.tokens.at(size) for layer in adapted)
 
     def _block_weight_copies(self, block: Block) -> float:
         """Returns the bytes of the weight-sized matrices that a pass saves: casts, or an adapter multiplied out."""
         if self._workload.is_full_fine_tune:
             return block.weights * 2 * self._casts_weights
-        copies = {"lora": 0, "dora": 1.5}.get(self._workload.job.method.kind, 1)
-        return copies * self._itemsize * sum(layer.weights for layer in self._workload.adapted(block))
+        values = partial(saved_weights, self._workload.job.method, fused=fuses_adapters(self._device_spec))
+        return self._itemsize * sum(map(values, self._workload.adapted(block)))
 
     def frozen_bytes(self, plan: ExecutionPlan) -> tuple[float, float]:
         """Returns the bytes of the frozen base under an adapter: those that can be offloaded, and the others."""

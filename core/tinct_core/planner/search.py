@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from tinct_core.config.optimizers import OPTIMIZERS
 from tinct_core.config.values import Precision
+from tinct_core.planner.adapters import fuses_adapters
 from tinct_core.planner.devices import DeviceSpec, FastPath, choose_precision
 from tinct_core.planner.execution_plan import ExecutionPlan, Footprint
 from tinct_core.planner.memory import MemoryModel
@@ -112,6 +113,7 @@ class Planner:
     def _plans(self) -> Iterator[ExecutionPlan]:
         for (strategy, offload), size in product(self._layouts(), self._micro_batches()):
             layout = ExecutionPlan(precision=self.precision, strategy=strategy, offload=offload, micro_batch=size)
+            layout = layout.model_copy(update={"fused_adapters": fuses_adapters(self.device_spec)})
             for eager in self._memory_savings(layout):
                 choices = self._fused_choices(eager), self._compile_choices(eager), self._cuda_graph_choices(eager)
                 for fused, compiled, graphs in product(*choices):
@@ -120,13 +122,14 @@ class Planner:
     def _layouts(self) -> list[tuple[str, bool]]:
         """Returns the pairs of a strategy and of whether it offloads the optimizer."""
         train = self.workload.job.train
-        can_shard = OPTIMIZERS[train.optimizer].elementwise and train.weights != "bf16"
+        can_shard = OPTIMIZERS[train.optimizer].shards and train.weights != "bf16"
         layouts = [layout for layout in self._asked.layouts if can_shard or layout[0] in ("single", "ddp")]
         is_alone = self._asked.world_size == 1
         if self._asked.strategy == "auto" and is_alone:  # There is nothing to shard among.
             layouts = [layout for layout in layouts if layout != ("zero2", False)]
         # On a CPU the host is the device. An adapter's state is small, and offloading the base saves more for less.
         may_offload = self.device_spec.is_gpu and (self.workload.is_full_fine_tune or not is_alone)
+        may_offload = may_offload and OPTIMIZERS[train.optimizer].offloads
         return [(strategy, offload) for strategy, offload in layouts if may_offload or not offload] or layouts
 
     def _micro_batches(self) -> list[int]:
@@ -180,9 +183,10 @@ class Planner:
         return [False, True] if is_possible and saves and not has_failed else [False]
 
     def _compile_choices(self, plan: ExecutionPlan) -> list[bool]:
-        # Hooks that fetch weights, and peft's other adapters, break a block into graphs too small to gain.
+        # Hooks that fetch weights, and peft's DoRA, LoHa and LoKr, break a block into graphs too small to gain.
         is_one_graph = not (plan.shards_weights or plan.base_on_host or self.workload.dequantizes(plan))
-        gains = self._may_take("compile") and is_one_graph and self.workload.job.method.kind in ("lora", "full")
+        is_one_graph = is_one_graph and (plan.fused_adapters or self.workload.job.method.kind in ("lora", "full"))
+        gains = self._may_take("compile") and is_one_graph
         return _choices(self._asked.compile, False, True) if gains else _choices(self._asked.compile, False)
 
     def _cuda_graph_choices(self, plan: ExecutionPlan) -> list[bool]:

@@ -4,9 +4,11 @@ The rates are a device's own where `tinct doctor` has measured them, and are oth
 """
 
 import math
+from functools import partial
 
 from tinct_core.config.optimizers import float_tensors, has_update_kernel, needs_norm_first
 from tinct_core.config.values import Precision
+from tinct_core.planner.adapters import HOST_COST, added_flops, fuses_adapters
 from tinct_core.planner.devices import BF16_GAIN_ON_A_CPU, DeviceSpec
 from tinct_core.planner.execution_plan import ExecutionPlan
 from tinct_core.planner.memory import MemoryModel
@@ -17,8 +19,6 @@ SHARDING_OVERHEAD = 1.05
 SECONDS_TO_RECORD = 3
 """The time to record one CUDA graph. Each bucket has its own."""
 FP32_SLOWDOWN_ON_A_GPU = 4
-LAYER_PASSES = {"lora": 2, "dora": 2, "loha": 5, "lokr": 5, "full": 3}
-"""A layer's FLOPs in training, as a multiple of its forward FLOPs. LoHa and LoKr are multiplied out to its size."""
 BYTES_TO_ROUND = 32
 """The bytes that are moved to copy one bf16 value to fp32, and to round it back stochastically."""
 BYTES_TO_DEQUANTIZE = {"none": 10, "fp8": 3, "int8": 3, "nf4": 3, "w8a8": 0}
@@ -46,7 +46,12 @@ class StepTimeModel:
         self._forward_flops = workload.block_sum(lambda block: block.layer_flops(size) + block.attention_flops(size))
         attention = workload.block_sum(lambda block: block.attention_flops(size)).total
         layers = self._forward_flops.total - attention
-        self.flops = LAYER_PASSES[workload.job.method.kind] * layers + ATTENTION_PASSES * attention
+        added = partial(added_flops, workload.job.method, fused=fuses_adapters(device_spec))
+        adapters = workload.block_sum(
+            lambda block: sum(added(layer) * layer.tokens.at(size) for layer in workload.adapted(block))
+        )
+        layer_passes = 3 if workload.is_full_fine_tune else 2  # A frozen weight needs no gradient.
+        self.flops = layer_passes * layers + adapters.total + ATTENTION_PASSES * attention
         """The FLOPs of one example's forward and backward pass, without gradient checkpointing."""
         gain = GAIN_OF_UNFUSED_INT8 if device_spec.is_gpu and not device_spec.has_bf16 else rates.gain_of_int8
         in_int8 = 2 * layers / self.flops * (workload.job.model.quantize == "w8a8")  # As if no layer had outliers.
@@ -120,6 +125,7 @@ class StepTimeModel:
         device = self.compute_seconds(flops, plan.precision) / gain
         device += weight_reads * (2 * workload.weights + dequantizing) / rates.device_bytes_a_second
         host = 0 if plan.cuda_graphs else weight_reads / 2 * workload.layers * rates.host_seconds_a_layer / gain
+        host *= 1 if plan.compile else HOST_COST.get(workload.job.method.kind, 1)
         link = weight_reads * self._memory.frozen_bytes(plan)[0] * plan.base_on_host / rates.link_bytes_a_second
         return max(device, host, link) + link / 10  # Some of each copy is always waited for.
 

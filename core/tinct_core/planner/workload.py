@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from tinct_core.families.entry import FamilyEntry, Sampling
 from tinct_core.models.profile import Block, InputSize, Layer, Profile
 from tinct_core.models.profile_store import TraceError, folder_profiles
 from tinct_core.models.targets import PRESETS, MatchedBlock, with_matches
+from tinct_core.planner.adapters import adapter_weights
 from tinct_core.planner.execution_plan import ExecutionPlan
 from tinct_core.runs.manifest import Manifest
 from tinct_core.system.errors import Refusal
@@ -156,7 +157,8 @@ class Workload:
     def trained_weights(self) -> float:
         if self.is_full_fine_tune:
             return self.weights
-        return self.block_sum(lambda block: sum(map(self._adapter_weights, self.adapted(block)))).total
+        weights = partial(adapter_weights, self.job.method)
+        return self.block_sum(lambda block: sum(map(weights, self.adapted(block)))).total
 
     def adapted(self, block: Block) -> list[Layer]:
         """Returns the block's layers that get an adapter."""
@@ -169,13 +171,6 @@ class Workload:
             "convolution": method.conv_rank,
         }
         return [layer for layer in block.layers if roles.get(layer.role) or layer.name in matched]
-
-    def _adapter_weights(self, layer: Layer) -> int:
-        method, has_kernel = self.job.method, layer.inputs > layer.shape[1]
-        rank = method.conv_rank if method.conv_rank and has_kernel else method.rank
-        if method.kind == "lokr":
-            return layer.weights // method.factor**2 if method.factor else math.isqrt(layer.weights)
-        return rank * (layer.inputs + layer.outputs) * (2 if method.kind == "loha" else 1)
 
     @property
     def pads_captions(self) -> bool:

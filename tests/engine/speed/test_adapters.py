@@ -5,17 +5,24 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from peft.tuners.lokr.layer import factorization
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import usually
 from tinct_core.config.job import Method
 from tinct_core.engine.model.adapters.kinds import MAGNITUDE, Shape, add_adapters, matrices
 from tinct_core.engine.model.quantization import quantize_and_offload
+from tinct_core.engine.speed.adapters import loha
 from tinct_core.engine.speed.adapters.fusing import fuse_adapters
 from tinct_core.engine.speed.cuda_graphs import Recorder
+from tinct_core.engine.tasks.self_test.adapters import try_fused_adapters
+from tinct_core.models.adapters import kronecker_groups
+from tinct_core.models.profile import Count, Layer
+from tinct_core.planner.adapters import adapter_weights, added_flops
 
 ADAPTERS = {
     "lora": ("lora", 4, {}),
@@ -163,3 +170,33 @@ def test_it_compiles_as_one_graph_and_on_a_gpu_is_captured(device, backend, adap
                 matrix.data.mul_(1.5)
             replay()
             assert_near(actual, results(plain, input), 0.04)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("adapter", [name for name in ADAPTERS if name[:4] in ("loha", "lokr")])
+def test_the_planner_knows_a_layers_weights_and_arithmetic(adapter, layer):
+    _, fused, input = plain_and_fused(adapter, layer)
+    kind, rank, options = ADAPTERS[adapter]
+    method, shape = Method(kind=kind, rank=rank, **options), tuple(fused.base_layer.weight.shape)
+    planned = Layer("", shape, "attention", True, Count())
+    assert adapter_weights(method, planned) == sum(matrix.numel() for matrix in matrices(fused).values())
+    if layer == "linear":
+        with FlopCounterMode(display=False) as counter:
+            fused(input.repeat(100, 1, 1)).sum().backward()
+        added = counter.get_total_flops() / 1000 - 4 * planned.weights
+        assert added == pytest.approx(added_flops(method, planned, fused=True), rel=0.25)
+
+
+@pytest.mark.parametrize("factor", [None, 1, 4, 7, 16, 1000])
+def test_the_planner_splits_a_lokr_as_peft_does(factor):
+    for size in (4, 127, 320, 640, 3072, 15360):
+        assert kronecker_groups(size, factor) == factorization(size, factor or -1)[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_self_tests_trial_passes_and_notices_a_wrong_gradient(device, monkeypatch):
+    assert try_fused_adapters().status == "passed"
+    right = loha._d_pairs
+    monkeypatch.setattr(loha, "_d_pairs", lambda *args: right(*args)[::-1])
+    result = try_fused_adapters()
+    assert (result.status, "LoHa" in result.detail) == ("failed", True)

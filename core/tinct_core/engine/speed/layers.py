@@ -47,7 +47,8 @@ def use_half_precision_norms(model: nn.Module) -> None:
 
 def apply_fast_layers(module: TrainingModule, plan: ExecutionPlan) -> None:
     """Switches to the faster layers and memory format that the plan allows. It must come before a strategy wraps it."""
-    fuse_adapters(module, module.device.torch_device)
+    if plan.fused_adapters:
+        fuse_adapters(module, module.device.torch_device)
     if plan.precision != "fp32":
         use_half_precision_norms(module)
         if plan.strategy in ("single", "ddp"):  # The others send weights as flat bytes.

@@ -23,6 +23,7 @@ from tinct_core.engine.reporting.reporter import Reporter
 from tinct_core.engine.runtime.device import choose_device, current_device_spec, release_memory
 from tinct_core.engine.runtime.outcome import FallbackLimits
 from tinct_core.engine.runtime.peers import Peers
+from tinct_core.engine.speed.adapters.fusing import fuse_adapters
 from tinct_core.engine.training.fallback import FallbackPolicy
 from tinct_core.queue.tasks import SampleRequest
 from tinct_core.runs.previews import sheet_file
@@ -93,6 +94,8 @@ def _draw(
     reporter.stage("loading")
     module = load_mapped_module(run, model, device)
     restore_module(module, run, model, None, plan.base_on_host, keeps_packed=plan.keeps_packed)
+    if plan.fused_adapters:
+        fuse_adapters(module, device.torch_device)
     # `to_device` copies what trains, so these stay as the base has them, mapped from its files.
     starts = {name: weight.data for name, weight in module.trainable().items() if is_full or MAGNITUDE in name}
     module.to_device(module, device.dtype if is_full else torch.float32)

@@ -4,20 +4,21 @@ import os
 import sys
 import textwrap
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tinct_core.doctor.trials import PLAIN, TrialResult, result_file
 from tinct_core.engine.runtime.device import release_memory
 from tinct_core.engine.runtime.out_of_memory import is_out_of_host_memory, is_out_of_memory
-from tinct_core.engine.tasks.self_test import full_fine_tune, paths, rates
+from tinct_core.engine.tasks.self_test import adapters, full_fine_tune, paths, rates
 from tinct_core.system.errors import Failure, Refusal
 from tinct_core.system.files import write_text
 
-OWN_TRIALS = {
+OWN_TRIALS: dict[str, Callable[[Path], TrialResult]] = {
     PLAIN: paths.try_plain,
     "bf16_weights": full_fine_tune.try_bf16_weights,
     "fused_backward": full_fine_tune.try_fused_backward,
+    "fused_adapters": lambda folder: adapters.try_fused_adapters(),
     "rates": rates.measure_rates,
     "compile_rates": rates.measure_compile_rates,
 }

@@ -1,6 +1,5 @@
-"""Shrinks two amounts of work that no job option sets: the verifier's probe, and the drawing of class pictures."""
+"""Shrinks work that no job option sets: the drawing of class pictures."""
 
-from tinct_core.engine.export import verification
 from tinct_core.engine.inference import class_images
 from tinct_core.engine.inference.sampling import denoise
 
@@ -11,5 +10,4 @@ def denoise_in_two_steps(family, text, device, size, sampling, seed):
 
 def install():
     """Applies to this process and its forks. The engines that a worker or a command starts do the full work."""
-    verification.PROBE_SIDE = 8
     class_images.denoise = denoise_in_two_steps

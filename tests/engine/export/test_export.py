@@ -15,6 +15,7 @@ from tests.engine.export.support import tamper, verify_again
 from tests.engine.weights import CPU, adapter
 from tests.support import cases
 from tinct_core.engine.export import verification
+from tinct_core.engine.export.probe import Probe
 from tinct_core.engine.model.training_module import TrainingModule
 from tinct_core.families.sdxl.engine import StableDiffusionXL
 from tinct_core.runs.model_files import describe
@@ -188,14 +189,12 @@ def test_heavy_rounding_is_stated_and_exporting_again_in_fp32_ends_it(train):
 
 
 def test_a_gpu_too_small_for_the_verifier_does_not_fail_a_good_file(train, monkeypatch):
-    probe = verification._probe
-
-    def on_a_small_gpu(family, exported):
+    def on_a_small_gpu(exported, *arguments):
         if exported.device != CPU:
             raise torch.OutOfMemoryError
-        return probe(family, exported)
+        return Probe(exported, *arguments)
 
-    monkeypatch.setattr(verification, "_probe", on_a_small_gpu)
+    monkeypatch.setattr(verification, "Probe", on_a_small_gpu)
     run = train(hardware={"precision": "bf16"})  # This makes its device differ from the one that is fallen back on.
     assert run.read(Report).verified
     assert "verified on the CPU" in run.log_file.read_text()

@@ -14,7 +14,8 @@ from tests.engine.weights import CPU, model_of
 from tests.support import small_job, usually
 from tinct_core.config.job_file import parse_job
 from tinct_core.engine.export import exporter
-from tinct_core.engine.model.quantization import QuantizedLinear, quantize_and_offload
+from tinct_core.engine.export.streaming import StreamedLayer
+from tinct_core.engine.model.quantization import quantize_and_offload
 from tinct_core.engine.reporting.reporter import Reporter
 from tinct_core.engine.tasks.queued_task import run_task
 from tinct_core.engine.tasks.train import execute
@@ -66,8 +67,8 @@ def test_verifying_computes_with_the_quantized_base_but_holds_no_copy_of_it(trai
     quantize_and_offload(trained, CPU.torch_device, torch.float32, quantize, on_host=False)
     mapped = {weight.data_ptr() for weight in unet.parameters()}
     format.ready(family)
-    layers = {name: layer for name, layer in unet.named_modules() if isinstance(layer, QuantizedLinear)}
-    assert set() < {part.data_ptr() for layer in layers.values() for part in layer.packed} <= mapped
+    layers = {name: layer for name, layer in unet.named_modules() if isinstance(layer, StreamedLayer)}
+    assert set() < {layer.stored.data_ptr() for layer in layers.values()} <= mapped
     assert all(layer.weight.equal(trained.get_submodule(name).weight) for name, layer in layers.items())
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from tinct_core.engine.model.adapters.kinds import MAGNITUDE, adapter_layers, ma
 from tinct_core.engine.model.family import Family
 from tinct_core.engine.model.packed import materialize
 from tinct_core.engine.model.tensor_files import save_reproducibly
-from tinct_core.engine.model.training_module import TrainingModule, build_training_module
+from tinct_core.engine.model.training_module import TrainingModule
 
 KOHYA_SUFFIXES = {"lora_A": "lora_down.weight", "lora_B": "lora_up.weight"}
 PEFT_SUFFIXES = {key: f"{key}.weight" for key in ("lora_A", "lora_B", MAGNITUDE)}
@@ -31,7 +31,7 @@ class AdapterFile(Format):
     """A LoRA file, which diffusers, ComfyUI and A1111 all read. The other adapters' formats derive from it."""
 
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
-        module = build_training_module(self.run, self.model, self.component_dtypes(), self.device)
+        module = self.module
         module.use_weights(self.weights_to_export(module, checkpoint).items())
         self.save(module, checkpoint.step, path)
 
@@ -124,6 +124,9 @@ class AdapterFile(Format):
             layer, _, key = name.partition(".default")[0].rpartition(".")
             yield name, self._matrix(key, value, folds[layer]).float() / (folds[layer] if key == "lora_B" else 1)
 
+    def rounding(self, module: TrainingModule) -> Hashable:
+        return super().rounding(module) and (self.dtype, *self._folds(module).values())
+
     def load(self, path: Path) -> Family:
         family = self.model.load(self.component_dtypes())
         with _as_if_fp32(nn.ModuleList(family.component(component) for component in self.component_dtypes())):
@@ -176,6 +179,9 @@ class ComfyDora(Dora, LycorisFile):
             tensors[f"{stem}.dora_scale"] = (gain * row_norms(base)).view(-1, *[1] * (base.ndim - 1))
             self.run.heartbeat()  # Reading a large base may take minutes.
         return tensors
+
+    def required_keys(self, module: TrainingModule) -> set[str]:
+        return {key.replace(f"{MAGNITUDE}.weight", "dora_scale") for key in super()._tensors(module)}
 
 
 class DiffusersDora(Dora):

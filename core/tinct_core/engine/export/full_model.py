@@ -4,20 +4,24 @@ import json
 import logging
 import shutil
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import load_file
+from torch import Tensor
 
 from tinct_core.engine.checkpoint.state import Checkpoint
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.export.metadata import modelspec
 from tinct_core.engine.model.family import Family
 from tinct_core.engine.model.loading import ModelFiles
-from tinct_core.engine.model.packed import materialize_all
+from tinct_core.engine.model.packed import PackedTensor, materialize_all
 from tinct_core.engine.model.single_file import fits_single_file, write_single_file
+from tinct_core.engine.model.tensor_files import lazily_cast, save_reproducibly
 from tinct_core.engine.model.training_module import build_training_module
 from tinct_core.engine.runtime.imports import hidden
 from tinct_core.families.entry import DISTILLED_MARK
@@ -25,22 +29,32 @@ from tinct_core.runs.run import Run
 
 log = logging.getLogger(__name__)
 
+FP32_VAE = {"vae": torch.float32}
+SHARD_SIZE = "10GB"
+"""diffusers' own."""
+
 
 class FullModel(Format):
-    """What the two formats of a full fine-tune share."""
+    """What the formats of a full fine-tune share."""
 
-    def component_dtypes(self) -> dict[str, torch.dtype]:
+    holds_frozen_encoders = True
+
+    def written_dtype(self, component: str) -> torch.dtype | None:
         """Gives each component the output's dtype, except that an encoder that cannot be trained keeps its own."""
-        frozen = self.model.base.entry.frozen_encoders
-        return {name: stored if name in frozen else self.dtype for name, stored in super().component_dtypes().items()}
+        return None if component in self.model.base.entry.frozen_encoders else self.dtype
 
-    def trained_pipeline(self, checkpoint: Checkpoint, vae_dtype: torch.dtype) -> Any:
-        """Returns the whole diffusers pipeline with the checkpoint's weights, ready to be saved."""
-        dtypes = self.component_dtypes() | {"vae": vae_dtype}
+    def trained_pipeline(self, checkpoint: Checkpoint, others: Mapping[str, torch.dtype]) -> Any:
+        """Returns the pipeline with the checkpoint's weights, and with these components besides those that ran.
+
+        Its weights stay mapped from their files, and are only rounded to the output's dtype as they are written.
+        """
+        dtypes = {**others, **self.component_dtypes()}
         module = build_training_module(self.run, self.model, dtypes, self.device)
-        module.use_weights((name, tensor.to(self.dtype)) for name, tensor in checkpoint.weights_to_export())
-        for component in dtypes:
-            materialize_all(module.family.component(component))
+        module.use_weights(checkpoint.weights_to_export())
+        for name, component in module.requires_grad_(False).named_children():
+            if name in dtypes and (dtype := self.written_dtype(name)):
+                rounded = {key: lazily_cast(tensor, dtype) for key, tensor in component.state_dict().items()}
+                component.load_state_dict(rounded, assign=True)
         return module.family.pipeline
 
 
@@ -50,12 +64,16 @@ class DiffusersFolder(FullModel):
     name = "model"
 
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
-        base, pipeline = self.model.base, self.trained_pipeline(checkpoint, torch.float32)
+        base = self.model.base
+        pipeline = self.trained_pipeline(checkpoint, self.stored_dtypes(base.entry.text_encoders) | FP32_VAE)
         if base.parts and not base.entry.flow:  # A single file's config is borrowed, perhaps from another resolution.
             size = base.resolution // pipeline.vae_scale_factor
             getattr(pipeline, base.entry.denoiser).register_to_config(sample_size=size)
-        with hidden("deepspeed"):  # Saving would import it, only to find that the model is not wrapped.
-            pipeline.save_pretrained(path)
+        pipeline.save_config(path)
+        pipeline.scheduler.save_pretrained(path / "scheduler")
+        for name in base.entry.weighted_components:
+            self._save_component(name, getattr(pipeline, name), path / name)
+            setattr(pipeline, name, None)
         for file in (path / "model_index.json", *path.glob("*/config.json")):
             config = json.loads(file.read_bytes())
             config.pop("_name_or_path", None)  # It would show the server's folders.
@@ -69,18 +87,51 @@ class DiffusersFolder(FullModel):
             shutil.copymode(path / "model_index.json", file)
         for tokenizer in base.entry.tokenizers:
             # The base's files are copied: transformers 5 saves no vocab.json and merges.txt, which older releases need.
-            shutil.rmtree(path / tokenizer)
             shutil.copytree(self.model.folder / tokenizer, path / tokenizer, copy_function=shutil.copyfile)
 
+    def _save_component(self, name: str, component: Any, folder: Path) -> None:
+        """Saves a component as `save_pretrained` does, which is used where it needs no large copy of the weights."""
+        entry = self.model.base.entry
+        if name in entry.denoisers:
+            component.save_config(folder)
+            _save_in_shards(component.state_dict(), folder, "diffusion_pytorch_model", self.run.heartbeat)
+        elif name in entry.frozen_encoders and any(isinstance(each, PackedTensor) for each in component.parameters()):
+            component.config.save_pretrained(folder)
+            tied = dict(component.named_parameters(remove_duplicate=False)).keys() - dict(component.named_parameters())
+            tensors = {key: tensor for key, tensor in component.state_dict().items() if key not in tied}
+            _save_in_shards(tensors, folder, "model", self.run.heartbeat)
+        else:
+            materialize_all(component)
+            with hidden("deepspeed"):  # Saving would import it, only to find that the model is not wrapped.
+                component.save_pretrained(folder)
+
     def load(self, path: Path) -> Family:
-        return self.ready(self.model.saved_at(path).load(self.component_dtypes() | {"vae": torch.float32}))
+        entry = self.model.base.entry
+        stored = self.stored_dtypes((*entry.denoisers, *entry.text_encoders))
+        dtypes = {name: self.written_dtype(name) or dtype for name, dtype in stored.items()}
+        return self.ready(self.model.saved_at(path).load(dtypes | FP32_VAE))
+
+
+def _save_in_shards(tensors: dict[str, Tensor], folder: Path, stem: str, heartbeat: Callable[[], None]) -> None:
+    """Writes a component's weights in the files, and with the index, that diffusers and transformers look for."""
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.numel() * tensor.dtype.itemsize,
+        filename_pattern=stem + "{suffix}.safetensors",
+        max_shard_size=SHARD_SIZE,
+    )
+    for file, keys in split.filename_to_tensors.items():
+        save_reproducibly({key: tensors[key] for key in keys}, folder / file, {"format": "pt"}, heartbeat)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 class SingleFile(FullModel):
     """One .safetensors checkpoint in the family's original layout, as ComfyUI and A1111 load it."""
 
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
-        pipeline = self.trained_pipeline(checkpoint, self.model.stored_dtype("vae"))
+        pipeline = self.trained_pipeline(checkpoint, self.stored_dtypes(self.model.base.entry.weighted_components))
         write_single_file(pipeline, self.model.base.family, path, modelspec(self.run))
 
     def load(self, path: Path) -> Family:

@@ -3,28 +3,25 @@
 Both models run in fp32 on one fixed input, and their difference is measured against what training changed.
 """
 
-import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from tinct_core.config.optimizers import learning_rates
 from tinct_core.engine.checkpoint.state import Checkpoint
 from tinct_core.engine.export.formats import Format
+from tinct_core.engine.export.probe import Outputs, Probe
+from tinct_core.engine.export.streaming import SpareMemory, weight_setter
 from tinct_core.engine.model.adapters.kinds import adapters_disabled
-from tinct_core.engine.model.family import Family, crop_conditioning, moved_to
-from tinct_core.engine.model.quantization import QuantizedLinear
-from tinct_core.engine.model.training_module import build_training_module
+from tinct_core.engine.runtime.allocator import free_memory
 from tinct_core.engine.runtime.device import HOST, release_memory
 from tinct_core.engine.runtime.out_of_memory import is_out_of_memory
-from tinct_core.engine.runtime.rng import generator, normal
 from tinct_core.runs.run import Verification
 
 log = logging.getLogger(__name__)
@@ -33,52 +30,38 @@ TOLERANCE = 0.01
 """The largest error that passes, as a fraction of what training changed."""
 ROUNDING = 16 * torch.finfo(torch.float32).eps
 """The error that always passes, as a fraction of the output. It allows for the same sums in another order."""
-PROBE_SIDE = 32
-PROBE_TIMESTEPS = (200.0, 700.0)
-
-Outputs = dict[str, Tensor]
-"""The denoiser's "prediction" and the text encoders' outputs for the fixed input."""
-
-
-class _Prober:
-    """Runs so many probes in turn, and reports progress at each layer: on a CPU, a large model's takes minutes."""
-
-    def __init__(self, probes: int, advance: Callable[[float], None]) -> None:
-        self._probes, self._advance, self._done = probes, advance, 0
-
-    def __call__(self, family: Family, exported: Format) -> Outputs:
-        components = nn.ModuleList(map(family.component, exported.component_dtypes()))
-        layers, calls = [each for each in components.modules() if isinstance(each, QuantizedLinear)], itertools.count(1)
-
-        def report(*_: object) -> None:
-            self._advance((self._done + min(1, next(calls) / len(layers))) / self._probes)
-
-        with ExitStack() as hooks:
-            for layer in layers:
-                hooks.enter_context(layer.register_forward_hook(report))
-            outputs = _probe(family, exported)
-        self._done += 1
-        return outputs
+WORKING_BYTES = 3 * 2**30
+"""The VRAM that the probe leaves for adapters and for one layer in fp32, with the copies that a DoRA makes of it."""
 
 
 class _Reference:
     """What the export must predict, computed by Tinct's own model from the checkpoint and never from the export."""
 
-    def __init__(self, formats: Sequence[Format], checkpoint: Checkpoint, probe: _Prober) -> None:
-        first = formats[0]  # All the formats hold the same model.
-        module = build_training_module(first.run, first.model, first.component_dtypes(), first.device)
-        weights, parameters = first.weights_to_export(module, checkpoint), module.trainable()
+    def __init__(self, formats: Sequence[Format], checkpoint: Checkpoint, advance: Callable[[float], None]) -> None:
+        first, device = formats[0], formats[0].device.torch_device  # All the formats hold the same model.
+        module = first.take_module()
+        weights = first.weights_to_export(module, checkpoint)
+        self.required_keys = [format.required_keys(module) for format in formats]
+        roundings = [format.rounding(module) for format in formats]
+        self.probe = Probe(first, 1 + len({None, *roundings}) + len(formats), advance)
+        is_base_reused = device.type == "cuda" and not first.run.job.method.is_full
+        first.ready(module.family, SpareMemory(max(0, free_memory(device) - WORKING_BYTES) if is_base_reused else 0))
+        set_weight = weight_setter(module, device)
 
         def probe_with(new_weights: Iterable[tuple[str, Tensor]]) -> Outputs:
             for name, tensor in new_weights:
-                parameters[name].data = tensor.view_as(parameters[name])
-            return probe(first.ready(module.family), first)
+                set_weight(name, tensor)
+            return self.probe(module.family)
 
-        self.required_keys = [format.required_keys(module) for format in formats]
         with adapters_disabled(module):
             self.untrained = probe_with([])
         self.unrounded = probe_with(weights.items())
-        self.expected = [probe_with(format.rounded(module, weights)) for format in formats]
+        outputs = {None: self.unrounded} | {
+            rounding: probe_with(format.rounded(module, weights))
+            for rounding, format in dict(zip(roundings, formats, strict=True)).items()
+            if rounding is not None
+        }
+        self.expected = [outputs[rounding] for rounding in roundings]
         """The outputs with the weights rounded as each format rounds them."""
 
 
@@ -107,14 +90,13 @@ def _verify(
     components = learning_rates(run.job, run.manifest.base.entry)
     without_gradient = sorted(components.keys() - checkpoint.counters.parts_with_gradient)
     problems = [f"{component} never had a gradient, so it learned nothing" for component in without_gradient]
-    probe = _Prober(2 + 2 * len(formats), advance)
     try:
-        reference = _Reference(formats, checkpoint, probe)
+        reference = _Reference(formats, checkpoint, advance)
         loaded: list[Outputs] = []
         for format, required_keys in zip(formats, reference.required_keys, strict=True):
             release_memory()
             problems += _file_problems(folder / format.name, required_keys)
-            loaded.append(probe(format.load(folder / format.name), format))
+            loaded.append(reference.probe(format.load(folder / format.name)))
     except Exception as error:
         if is_out_of_memory(error) and formats[0].device != HOST:
             raise
@@ -150,28 +132,9 @@ def _distance(first: Tensor, second: Tensor) -> float:
     return float((first - second).norm())
 
 
-def _probe(family: Family, exported: Format) -> Outputs:
-    """Runs the model on two captions of the run and on fixed noise [2, channels, PROBE_SIDE, PROBE_SIDE].
-
-    The text encoders' outputs are returned too, or the denoiser's larger change would hide theirs.
-    """
-    device, pictures, entry = exported.device.torch_device, exported.run.manifest.pictures, exported.model.base.entry
-    latents = normal(generator("probe"), (2, family.latent_channels, PROBE_SIDE, PROBE_SIDE)).to(device)
-    crops = moved_to(device, crop_conditioning([pictures[0].crop(), pictures[-1].crop()]))
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        with _on(device, map(family.component, entry.text_encoders)):
-            text = family.encode_text([pictures[0].caption, pictures[-1].caption])
-        with _on(device, map(family.component, entry.denoisers)):
-            prediction = family.predict(latents, torch.tensor(PROBE_TIMESTEPS, device=device), text | crops)
-    return {name: tensor.double().cpu() for name, tensor in {"prediction": prediction, **text}.items()}
-
-
-@contextmanager
-def _on(device: torch.device, components: Iterable[nn.Module]) -> Iterator[None]:
-    """Moves the components to the device within the block, and back to host RAM after it."""
-    moved = nn.ModuleList(components).to(device)
-    yield
-    moved.cpu()
+def _is_finite(tensor: Tensor) -> bool:
+    """Looks only at the extremes, to which NaN spreads. `isfinite` makes several tensors of the whole size."""
+    return not (tensor.numel() and tensor.is_floating_point()) or all(map(math.isfinite, tensor.aminmax()))
 
 
 def _file_problems(path: Path, required_keys: set[str] | None) -> list[str]:
@@ -180,7 +143,7 @@ def _file_problems(path: Path, required_keys: set[str] | None) -> list[str]:
     for tensors in [path] if path.is_file() else sorted(path.rglob("*.safetensors")):
         with safe_open(tensors, "pt") as file:
             keys |= set(file.keys())
-            broken += [key for key in file.keys() if not file.get_tensor(key).isfinite().all()]  # noqa: SIM118
+            broken += [key for key in file.keys() if not _is_finite(file.get_tensor(key))]  # noqa: SIM118
     problems = [f"{len(broken)} tensors hold NaN or infinity, such as {broken[0]}"] if broken else []
     if required_keys is not None:
         if missing := required_keys - keys:

@@ -16,20 +16,14 @@ ACTIVATION_BYTES = 2 * 2**30
 
 
 def prepare_for_inference(
-    model: nn.Module,
-    device: torch.device,
-    dtype: torch.dtype,
-    quantize: str = "none",
-    *,
-    on_host: bool,
-    lazily: bool = False,
+    model: nn.Module, device: torch.device, dtype: torch.dtype, quantize: str = "none", *, on_host: bool
 ) -> None:
     """Makes the whole model compute on `device` in `dtype`.
 
     The blocks' linear layers, which are most of its weights, are not converted up front: each is cast as it is used.
-    With `on_host` they are offloaded too, and with `lazily` they are also quantized only as they are used.
+    With `on_host` they are offloaded too.
     """
-    quantize_and_offload(model, device, dtype, quantize, on_host=on_host, keeps_packed=True, lazily=lazily)
+    quantize_and_offload(model, device, dtype, quantize, on_host=on_host, keeps_packed=True)
     fp32_ids = kept_in_fp32(model)
     for parameter in model.parameters():
         parameter.data = materialize(parameter.data, device, torch.float32 if id(parameter) in fp32_ids else dtype)

@@ -84,7 +84,7 @@ def write_single_file(pipeline: Any, family: str, path: Path, metadata: Mapping[
     tensors: dict[str, Tensor] = {}
     for component, slot in layout.slots.items():
         written = WRITERS[slot.naming](getattr(pipeline, component), layout)
-        tensors |= {slot.prefixes[0] + key: tensor.contiguous() for key, tensor in written.items()}
+        tensors |= {slot.prefixes[0] + key: tensor for key, tensor in written.items()}
     scheduler = pipeline.scheduler.config
     velocity = scheduler.get("prediction_type") == "v_prediction"
     markers = {V_PREDICTION_KEY: velocity, ZERO_TERMINAL_SNR_KEY: scheduler.get("rescale_betas_zero_snr")}

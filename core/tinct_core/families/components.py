@@ -76,6 +76,10 @@ class Denoiser(Component):
     header_sizes: HeaderSizes = field(default_factory=HeaderSizes)
     original_names: Renames = field(default_factory=dict)
     """Leads from diffusers' name for a layer to the name in its makers' code, which other trainers' LoRAs use."""
+    original_keys: Renames = field(default_factory=dict)
+    """Leads on from there to a single file's key, for the weights that no LoRA adapts. It is applied to whole keys."""
+    flattened: str = ""
+    """A pattern for the keys of tables that a single file stores as vectors."""
     scales: str = ""
     """A pattern for the norms whose weight its makers call `scale`. Files that were saved again may say `weight`."""
 

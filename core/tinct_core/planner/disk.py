@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tinct_core.config.job import Job
 from tinct_core.config.optimizers import bytes_per_weight
+from tinct_core.families.entry import FamilyEntry
 from tinct_core.planner.workload import Workload
 from tinct_core.system.stored import Stored
 
@@ -56,10 +57,15 @@ def disk_need(
     return DiskNeed(trained_weights * bytes_per_weight(job.train), added, model_bytes)
 
 
+def weights_of_an_export(job: Job, family: FamilyEntry, *, denoiser: int, others: int) -> int:
+    """Counts the weights in a full fine-tune's folder and single file. A flow family's file has only the denoiser."""
+    return denoiser + others + job.output.single_file * (denoiser + others * (not family.flow))
+
+
 def estimate_disk_need(workload: Workload, saved: Collection[int]) -> int:
     """Returns the bytes that a job waits for before it starts. It errs low, since the engine checks again."""
     job = workload.job
-    weights = workload.denoiser.weights + workload.preparation.encoder_weights
-    copies = 2 if job.output.single_file and not workload.family.flow else 1
+    encoders = workload.preparation.encoder_weights
+    weights = weights_of_an_export(job, workload.family, denoiser=workload.denoiser.weights, others=encoders)
     trained = int(workload.trained_weights)
-    return disk_need(job, workload.steps, saved, trained_weights=trained, export_weights=copies * weights).total
+    return disk_need(job, workload.steps, saved, trained_weights=trained, export_weights=weights).total

@@ -30,6 +30,8 @@ class Format(ABC):
     loader: ClassVar[str] = "stock diffusers"
     """What `load` uses, as the model card and the log name it."""
     suffix = ".safetensors"
+    comfyui_folder: ClassVar[str | None] = "loras"
+    """The folder of ComfyUI's `models` from which it is loaded, if it can be."""
     verified_quantized = True
     """Whether verification quantizes the base as training did."""
     holds_frozen_encoders = False

@@ -1,4 +1,4 @@
-"""Writes a full fine-tune as a diffusers folder and, where the family has such a layout, as one checkpoint file."""
+"""Writes a full fine-tune as a diffusers folder, and as one file in the layout that ComfyUI loads."""
 
 import json
 import logging
@@ -17,14 +17,16 @@ from torch import Tensor
 from tinct_core.engine.checkpoint.state import Checkpoint
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.export.metadata import modelspec
+from tinct_core.engine.model.checkpoint_conversion import WRITERS
 from tinct_core.engine.model.family import Family
 from tinct_core.engine.model.loading import ModelFiles
 from tinct_core.engine.model.packed import PackedTensor, materialize_all
-from tinct_core.engine.model.single_file import fits_single_file, write_single_file
+from tinct_core.engine.model.single_file import fill_from_file, fits_single_file, write_single_file
 from tinct_core.engine.model.tensor_files import lazily_cast, save_reproducibly
-from tinct_core.engine.model.training_module import build_training_module
+from tinct_core.engine.model.training_module import TrainingModule, build_training_module, live_encoders
 from tinct_core.engine.runtime.imports import hidden
 from tinct_core.families.entry import DISTILLED_MARK
+from tinct_core.models.source import TensorLocation
 from tinct_core.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,7 @@ class DiffusersFolder(FullModel):
     """A folder that `DiffusionPipeline.from_pretrained` loads."""
 
     name = "model"
+    comfyui_folder = None
 
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
         base = self.model.base
@@ -130,9 +133,11 @@ def _save_in_shards(tensors: dict[str, Tensor], folder: Path, stem: str, heartbe
 class SingleFile(FullModel):
     """One .safetensors checkpoint in the family's original layout, as ComfyUI and A1111 load it."""
 
+    comfyui_folder = "checkpoints"
+
     def write(self, checkpoint: Checkpoint, path: Path) -> None:
         pipeline = self.trained_pipeline(checkpoint, self.stored_dtypes(self.model.base.entry.weighted_components))
-        write_single_file(pipeline, self.model.base.family, path, modelspec(self.run))
+        write_single_file(pipeline, self.model.base.family, path, modelspec(self.run), self.run.heartbeat)
 
     def load(self, path: Path) -> Family:
         entry, original = self.model.base.entry, self.model.load({"vae": self.dtype})
@@ -172,11 +177,40 @@ class SingleFile(FullModel):
         return encoders
 
 
+class DenoiserFile(FullModel):
+    """A flow family's denoiser as one .safetensors file, to be used with the base's text encoders and VAE."""
+
+    loader = "Tinct's reader of ComfyUI's format"
+    comfyui_folder = "diffusion_models"
+
+    def write(self, checkpoint: Checkpoint, path: Path) -> None:
+        pipeline = self.trained_pipeline(checkpoint, {})
+        write_single_file(pipeline, self.model.base.family, path, modelspec(self.run), self.run.heartbeat)
+
+    def required_keys(self, module: TrainingModule) -> set[str]:
+        """The reader also takes diffusers' names, and both spellings of a norm's weight, which ComfyUI may not."""
+        entry = self.model.base.entry
+        slot = entry.layout.slots[entry.denoiser]
+        written = WRITERS[slot.naming](module.family.component(entry.denoiser), entry.layout)
+        return {slot.prefixes[0] + key for key in written}
+
+    def load(self, path: Path) -> Family:
+        """Reads the file as a base is read, through diffusers' converter. Trained text encoders are the folder's."""
+        entry, folder = self.model.base.entry, self.model.saved_at(path.with_name(DiffusersFolder.name))
+        slot, denoiser = entry.layout.slots[entry.denoiser], folder.empty(entry.denoiser)
+        location = TensorLocation(prefix=slot.prefixes[0], naming=slot.naming)
+        if wrong := fill_from_file(denoiser, path, location, self.dtype):
+            raise ValueError(f"it lacks {wrong[0]}, or has it in another shape")
+        family = folder.load(dict.fromkeys(live_encoders(self.run), self.dtype))
+        setattr(family.pipeline, entry.denoiser, denoiser)
+        return self.ready(family)
+
+
 def full_formats(run: Run, model: ModelFiles) -> list[type[Format]]:
     """Returns the folder, and the single file too if the job asks for it and the layout can hold the model."""
     entry = model.base.entry
-    if run.job.output.single_file and entry.layout.slots.keys() >= set(entry.weighted_components):
+    if run.job.output.single_file and entry.layout.slots.keys() >= set(entry.denoisers):
         if fits_single_file(model.empty(entry.denoiser), entry.name, entry.denoiser):
-            return [DiffusersFolder, SingleFile]
+            return [DiffusersFolder, DenoiserFile if entry.flow else SingleFile]
         log.warning("This %s has layers that the original layout lacks, so no single file is made.", entry.denoiser)
     return [DiffusersFolder]

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from huggingface_hub import ModelCardData
 
 from tinct_core.engine.export.formats import Format
+from tinct_core.engine.export.full_model import DenoiserFile
 from tinct_core.engine.export.metadata import triggers
+from tinct_core.engine.model.training_module import live_encoders
 from tinct_core.models import Base
 from tinct_core.runs.run import ExportRecord, Run
 from tinct_core.system.wording import ADAPTER_TITLES
@@ -57,17 +59,17 @@ def _terms(base: Base, licence: str | None) -> str:
 
 def _training_table(run: Run, step: int) -> dict[str, object]:
     """Returns the rows of the table of settings. A row whose value is false is left out."""
-    job, base, method = run.job, run.manifest.base, run.job.method
+    job, base, method, start = run.job, run.manifest.base, run.job.method, run.manifest.start
+    shape = [] if method.is_full else [f"rank {method.rank}, alpha {method.alpha:g}, {method.targets}"]
+    shape.append(f"rank {method.conv_rank} for convolutions" * bool(method.conv_rank))
+    shape.append("rank-stabilized (the file includes that scale)" * method.rank_stabilized)
     return {
         "Base": base.source.label,
         "VAE": base.vae and base.vae.label,
         "Base in training": job.model.quantize != "none" and f"quantised to {job.model.quantize}",
         "Training adapter": base.training_adapter and f"{base.training_adapter.label}, which is not part of the model",
-        "Continued from": run.manifest.start and run.manifest.start.name,
-        "New layers" if run.manifest.start else "Adapter": not method.is_full
-        and f"rank {method.rank}, alpha {method.alpha:g}, {method.targets}",
-        "Scaling": method.rank_stabilized and "rank-stabilized, which the file already includes",
-        "Convolutions": method.conv_rank and f"rank {method.conv_rank}",
+        "Continued from": start and f"{start.name}, at its own ranks and scales",
+        "New layers, if any" if start else "Adapter": not method.is_full and ", ".join(filter(None, shape)),
         "Text encoders": "trained" if method.text_encoder else "frozen",
         "Clip skip": job.model.clip_skip > 1 and job.model.clip_skip,
         "Prediction": base.prediction,
@@ -96,12 +98,16 @@ def _verdict(formats: Sequence[Format], record: ExportRecord) -> str:
 
 def _usage(formats: Sequence[Format]) -> list[str]:
     stock = next((format for format in formats if format.loader == Format.loader), None)
-    single = next((format for format in formats if format.name.endswith(".safetensors")), None)
-    folder = "checkpoints" if formats[0].run.job.method.is_full else "loras"
-    return [
-        _code_block(_diffusers_example(stock)) if stock else "diffusers cannot load this kind of adapter.",
-        *([f"For ComfyUI, put {_escaped(single.name)} in `models/{folder}`."] if single else []),
-    ]
+    usage = [_code_block(_diffusers_example(stock)) if stock else "diffusers cannot load this kind of adapter."]
+    if single := next((format for format in formats if format.comfyui_folder), None):
+        usage.append(f"For ComfyUI, put {_escaped(single.name)} in `models/{single.comfyui_folder}`.")
+        if isinstance(single, DenoiserFile):
+            trained = " and ".join(f"`model/{name}/model.safetensors`" for name in live_encoders(single.run))
+            usage.append(
+                "It is the denoiser alone, so load the base's VAE and text encoders beside it."
+                + f" CLIP was trained too: use {trained} in place of the base's." * bool(trained)
+            )
+    return usage
 
 
 def _diffusers_example(exported: Format) -> str:

@@ -6,15 +6,18 @@ they miss spellings that are common in the wild, and tell SDXL's encoders apart 
 
 import math
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from diffusers.loaders import single_file_utils as converters
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+from diffusers.models.normalization import AdaLayerNormContinuous
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tinct_core.engine.model.tensor_files import Pieces
 from tinct_core.families.catalog import FAMILIES
 from tinct_core.families.components import Denoiser, Naming
 from tinct_core.families.layout import Layout
@@ -51,13 +54,11 @@ OPEN_CLIP_NAMES = {
     r"self_attn\.": "attn.",
 }
 PROJECTION = "text_projection"
-SCALES = {
-    denoiser.class_name: {rf"({denoiser.scales})\.weight$": r"\1.scale"}
-    for entry in FAMILIES.values()
-    for denoiser in entry.with_role(Denoiser).values()
-    if denoiser.scales
+DENOISERS = {
+    denoiser.class_name: denoiser for entry in FAMILIES.values() for denoiser in entry.with_role(Denoiser).values()
 }
-"""For each class of denoiser, the renames that give its norms the keys that diffusers' converter expects."""
+FUSED_IN_ORDER = (r"\.(to_q|add_q_proj)\.", r"\.(to_k|add_k_proj)\.", r"\.(to_v|add_v_proj)\.", r"\.proj_mlp\.")
+"""The layers that an original checkpoint may hold as one, in the order of their rows."""
 
 
 def _read_unet(stored: Tensors, unet: Any) -> Tensors:
@@ -194,10 +195,29 @@ def _read_transformer(stored: Tensors, transformer: Any) -> Tensors:
         return stored
     name = type(transformer).__name__
     convert = SINGLE_FILE_LOADABLE_CLASSES[name]["checkpoint_mapping_fn"]
-    remaining = {renamed(key, SCALES.get(name, {})): tensor for key, tensor in stored.items()}
+    scales = {rf"({DENOISERS[name].scales})\.weight$": r"\1.scale"} if DENOISERS[name].scales else {}
+    remaining = {renamed(key, scales): tensor for key, tensor in stored.items()}
     with _MendedConverter():
         converted = dict(convert(checkpoint=remaining, config=transformer.config))  # It pops the keys that it knows.
     return remaining | converted
+
+
+def _write_transformer(transformer: Any, layout: Layout) -> dict[str, list[Tensor]]:
+    """Gives a flow denoiser's tensors ComfyUI's keys. A fused layer is left in its pieces, so nothing is copied."""
+    denoiser, fused = DENOISERS[type(transformer).__name__], defaultdict[str, list[Tensor]](list)
+
+    def position(name: str) -> list[bool]:
+        return [not re.search(layer, name) for layer in FUSED_IN_ORDER]
+
+    for name, tensor in sorted(transformer.state_dict().items(), key=lambda item: position(item[0])):
+        layer, dot, leaf = name.rpartition(".")
+        key = renamed(renamed(layer, denoiser.original_names) + dot + leaf, denoiser.original_keys)
+        owner = transformer.get_submodule(layer.rpartition(".")[0])
+        if key != name and isinstance(owner, AdaLayerNormContinuous):
+            fused[key] += tensor.chunk(2)[::-1]  # diffusers has the scale first, and the makers the shift.
+        else:
+            fused[key].append(tensor.flatten() if denoiser.flattened and re.search(denoiser.flattened, key) else tensor)
+    return dict(fused)
 
 
 READERS: dict[Naming, Callable[[Tensors, Any], Tensors]] = {
@@ -212,10 +232,11 @@ READERS: dict[Naming, Callable[[Tensors, Any], Tensors]] = {
     "transformer": _read_transformer,
 }
 """For each naming, what turns a file's tensors, without their prefix, into a state dict of the given module."""
-WRITERS: dict[Naming, Callable[[Any, Layout], Tensors]] = {
+WRITERS: dict[Naming, Callable[[Any, Layout], Mapping[str, Pieces]]] = {
     "unet": _write_unet,
     "vae": _write_vae,
     "clip": _write_clip,
     "open_clip": _write_open_clip,
+    "transformer": _write_transformer,
 }
 """The reverse of `READERS`, for the namings in which Tinct exports a checkpoint."""

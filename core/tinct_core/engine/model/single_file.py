@@ -1,6 +1,6 @@
-"""Loads one component from a single file, and writes a whole pipeline as a single file."""
+"""Loads one component from a single file, and writes a pipeline or a flow denoiser as a single file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tinct_core.engine.model.checkpoint_conversion import READERS, WRITERS
 from tinct_core.engine.model.quantization import kept_in_fp32
-from tinct_core.engine.model.tensor_files import mapped_tensors, save_reproducibly
+from tinct_core.engine.model.tensor_files import Pieces, mapped_tensors, save_reproducibly
 from tinct_core.families.catalog import FAMILIES
 from tinct_core.models.file_kinds import V_PREDICTION_KEY, ZERO_TERMINAL_SNR_KEY
 from tinct_core.models.source import TensorLocation
@@ -70,24 +70,37 @@ def fits_single_file(denoiser: Any, family: str, component: str) -> bool:
     layout = FAMILIES[family].layout
     read, write = READERS[layout.slots[component].naming], WRITERS[layout.slots[component].naming]
     try:
-        return read(write(denoiser, layout), denoiser).keys() == set(denoiser.state_dict())
-    except (KeyError, TypeError):
+        written = write(denoiser, layout).items()
+        found = read(
+            {key: value if isinstance(value, Tensor) else torch.cat([*value]) for key, value in written}, denoiser
+        )
+    except (KeyError, TypeError, RuntimeError):
         return False
+    needed = denoiser.state_dict()
+    return found.keys() == needed.keys() and all(_fits(found[name], empty) for name, empty in needed.items())
 
 
-def write_single_file(pipeline: Any, family: str, path: Path, metadata: Mapping[str, str] | None = None) -> None:
-    """Writes the pipeline in the original layout, each component in the dtype that it has.
+def write_single_file(
+    pipeline: Any,
+    family: str,
+    path: Path,
+    metadata: Mapping[str, str] | None = None,
+    heartbeat: Callable[[], None] = lambda: None,
+) -> None:
+    """Writes the components that the original layout has a place for, each in the dtype that it has.
 
-    The same weights always give the same bytes.
+    Of a flow family that is the denoiser alone. The same weights always give the same bytes.
     """
-    layout = FAMILIES[family].layout
-    tensors: dict[str, Tensor] = {}
-    for component, slot in layout.slots.items():
-        written = WRITERS[slot.naming](getattr(pipeline, component), layout)
+    entry = FAMILIES[family]
+    tensors: dict[str, Pieces] = {}
+    for component, slot in entry.layout.slots.items():
+        written = WRITERS[slot.naming](getattr(pipeline, component), entry.layout)
         tensors |= {slot.prefixes[0] + key: tensor for key, tensor in written.items()}
-    scheduler = pipeline.scheduler.config
-    velocity = scheduler.get("prediction_type") == "v_prediction"
-    markers = {V_PREDICTION_KEY: velocity, ZERO_TERMINAL_SNR_KEY: scheduler.get("rescale_betas_zero_snr")}
-    tensors |= {key: torch.empty(0) for key, applies in markers.items() if applies}
-    stated = {"format": "pt", "modelspec.prediction_type": "v" if velocity else "epsilon"}
-    save_reproducibly(tensors, path, {**(metadata or {}), **stated})
+    stated = {"format": "pt"}
+    if not entry.flow:
+        scheduler = pipeline.scheduler.config
+        velocity = scheduler.get("prediction_type") == "v_prediction"
+        markers = {V_PREDICTION_KEY: velocity, ZERO_TERMINAL_SNR_KEY: scheduler.get("rescale_betas_zero_snr")}
+        tensors |= {key: torch.empty(0) for key, applies in markers.items() if applies}
+        stated["modelspec.prediction_type"] = "v" if velocity else "epsilon"
+    save_reproducibly(tensors, path, {**(metadata or {}), **stated}, heartbeat)

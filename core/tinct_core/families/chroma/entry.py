@@ -18,6 +18,7 @@ TRANSFORMER = Denoiser(
     packing=4,
     header_sizes=flux1.HEADER_SIZES,
     original_names=flux1.ORIGINAL_NAMES,
+    original_keys=flux1.ORIGINAL_KEYS | {r"(\.norms\.\d+)\.weight": r"\1.scale"},
     scales=rf"{flux1.SCALES}|^distilled_guidance_layer\.norms\.\d+",
 )
 

@@ -42,12 +42,20 @@ ORIGINAL_NAMES = FINAL_LAYER | {
     r"net\.0\.proj|linear_in": "0",
     r"net\.2|linear_out": "2",
 }
+ORIGINAL_KEYS = {
+    r"^single_transformer_blocks(\.\d+)\.attn\.": r"single_blocks\1.",
+    r"\.attn\.norm_added_": ".txt_attn.norm_",
+    r"\.attn\.norm_": ".img_attn.norm_",
+    r"norm_q\.weight": "norm.query_norm.scale",
+    r"norm_k\.weight": "norm.key_norm.scale",
+}
 TRANSFORMER = Denoiser(
     "FluxTransformer2DModel",
     SIZES | {"guidance_embeds": True},
     packing=4,
     header_sizes=HEADER_SIZES._replace(optional={GUIDANCE_KEY: "guidance_embeds"}),
     original_names=ORIGINAL_NAMES,
+    original_keys=ORIGINAL_KEYS,
     scales=SCALES,
 )
 DEV = KnownBase("black-forest-labs/FLUX.1-dev", "flux-1-dev-non-commercial-license", gated=True, mark=GUIDANCE_KEY)

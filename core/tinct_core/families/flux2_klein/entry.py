@@ -25,6 +25,7 @@ TRANSFORMER = Denoiser(
     packing=4,
     header_sizes=flux1.HEADER_SIZES,
     original_names=flux1.ORIGINAL_NAMES,
+    original_keys=flux1.ORIGINAL_KEYS,
     scales=flux1.SCALES,
 )
 BASE_4B = KnownBase("black-forest-labs/FLUX.2-klein-base-4B", "apache-2.0")

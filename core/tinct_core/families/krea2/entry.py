@@ -31,6 +31,16 @@ TRANSFORMER = Denoiser(
         "to_gate": "gate",
         r"\.ff\.": ".mlp.",
     },
+    original_keys={
+        r"^txt_in\.norm\.weight": "txtmlp.0.scale",
+        r"^last\.norm\.weight": "last.norm.scale",
+        r"^last\.scale_shift_table": "last.modulation.lin",
+        "scale_shift_table": "mod.lin",
+        r"norm_([qk])\.weight": r"qknorm.\1norm.scale",
+        r"norm1\.weight": "prenorm.scale",
+        r"norm2\.weight": "postnorm.scale",
+    },
+    flattened=r"\.mod\.lin$",
     scales=r"\.(q|k|pre|post)norm|^last\.norm|^txtmlp\.0",
 )
 LANGUAGE_MODEL = qwen_config(**QWEN3_4B_SIZES, rope_theta=5e6, mrope_section=[24, 20, 20], mrope_interleaved=True)

@@ -35,7 +35,7 @@ TRANSFORMER = Denoiser(
         r"^\w+\.text_embedder": "y_embedder",
         "linear_1$": "mlp.0",
         "linear_2$": "mlp.2",
-        r"^transformer_blocks(\.\d+)(?=.*(add_|_context))": r"joint_blocks\1.context_block",
+        r"^transformer_blocks(\.\d+)(?=.*(add|_context))": r"joint_blocks\1.context_block",
         r"^transformer_blocks(\.\d+)": r"joint_blocks\1.x_block",
         "(to_[qkv]|add_[qkv]_proj)$": "qkv",
         r"to_out\.0|to_add_out": "proj",
@@ -43,6 +43,7 @@ TRANSFORMER = Denoiser(
         r"ff\w*\.net\.0\.proj": "mlp.fc1",
         r"ff\w*\.net\.2": "mlp.fc2",
     },
+    original_keys={r"^x_embedder\.pos_embed": "pos_embed", r"\.norm_(added_)?([qk])\.": r".ln_\2."},
 )
 LARGE = KnownBase(
     "stabilityai/stable-diffusion-3.5-large",

@@ -15,6 +15,7 @@ TRANSFORMER = Denoiser(
     ),
     # These are ComfyUI's names. Its makers use diffusers'.
     original_names={r"^all_(\w+)\.2-1": r"\1", "to_[qkv]$": "qkv", r"to_out\.0": "out"},
+    original_keys={r"\.norm_([qk])\.": r".\1_norm."},
 )
 
 ENTRY = FamilyEntry(

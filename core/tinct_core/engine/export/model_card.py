@@ -67,6 +67,7 @@ def _training_table(run: Run, step: int) -> dict[str, object]:
         "Base": base.source.label,
         "VAE": base.vae and base.vae.label,
         "Base in training": job.model.quantize != "none" and f"quantised to {job.model.quantize}",
+        "Weights in training": job.train.weights == "bf16" and "bf16, with stochastic rounding",
         "Training adapter": base.training_adapter and f"{base.training_adapter.label}, which is not part of the model",
         "Continued from": start and f"{start.name}, at its own ranks and scales",
         "New layers, if any" if start else "Adapter": not method.is_full and ", ".join(filter(None, shape)),

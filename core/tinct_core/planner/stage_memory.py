@@ -159,7 +159,7 @@ class StageMemory:
         layer += self._largest_layer * 12 * (job.model.quantize != "none")
         adapters = 0 if workload.is_full_fine_tune else 4 * workload.trained_weights
         host = 3 * adapters + 4 * self._largest_layer
-        if workload.is_full_fine_tune and not workload.family.flow:  # CLIP is saved, and read from one file, in RAM.
+        if workload.is_full_fine_tune and not workload.family.flow:  # diffusers reads CLIP from one file into RAM.
             host += (4 if job.output.precision == "fp32" else 2) * workload.preparation.encoder_weights + VAE_BYTES
         yield self._way(PROBE_BYTES + layer + adapters, host=host)
         if self._device_spec.is_gpu:

@@ -50,6 +50,8 @@ def test_a_flow_model_is_exported_as_one_verified_file_too(reference, family):
     expected = {PREFIX + key: tensor for key, tensor in original(family, in_folder).items()}
     assert identical(load_file(run.output / "model.safetensors"), expected)
     assert "put model.safetensors in `models/diffusion_models`" in (run.output / "README.md").read_text()
+    for clip in FAMILIES[family].trainable_encoders:  # ComfyUI knows a CLIP by this key.
+        assert "text_model.encoder.layers.0.mlp.fc1.weight" in load_file(run.output / f"model/{clip}/model.safetensors")
 
 
 TAMPERINGS = {

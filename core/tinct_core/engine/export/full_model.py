@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ import torch
 from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from tinct_core.engine.checkpoint.state import Checkpoint
 from tinct_core.engine.export.formats import Format
@@ -98,10 +99,10 @@ class DiffusersFolder(FullModel):
         if name in entry.denoisers:
             component.save_config(folder)
             _save_in_shards(component.state_dict(), folder, "diffusion_pytorch_model", self.run.heartbeat)
-        elif name in entry.frozen_encoders and any(isinstance(each, PackedTensor) for each in component.parameters()):
+        elif name in entry.trainable_encoders or (name in entry.text_encoders and _is_packed(component)):
+            component.config.update({"architectures": [type(component).__name__], "dtype": component.dtype})
             component.config.save_pretrained(folder)
-            tied = dict(component.named_parameters(remove_duplicate=False)).keys() - dict(component.named_parameters())
-            tensors = {key: tensor for key, tensor in component.state_dict().items() if key not in tied}
+            tensors = _clip_tensors(component) if name in entry.trainable_encoders else _untied_tensors(component)
             _save_in_shards(tensors, folder, "model", self.run.heartbeat)
         else:
             materialize_all(component)
@@ -113,6 +114,21 @@ class DiffusersFolder(FullModel):
         stored = self.stored_dtypes((*entry.denoisers, *entry.text_encoders))
         dtypes = {name: self.written_dtype(name) or dtype for name, dtype in stored.items()}
         return self.ready(self.model.saved_at(path).load(dtypes | FP32_VAE))
+
+
+def _is_packed(component: nn.Module) -> bool:
+    return any(isinstance(weight, PackedTensor) for weight in component.parameters())
+
+
+def _clip_tensors(clip: nn.Module) -> dict[str, Tensor]:
+    """Keeps `text_model` in the keys. transformers 5 reads them either way, but ComfyUI and older releases need it."""
+    return {re.sub(r"^(?!text_)", "text_model.", key): tensor for key, tensor in clip.state_dict().items()}
+
+
+def _untied_tensors(encoder: nn.Module) -> dict[str, Tensor]:
+    """Returns the state dict with a shared table only under its first name."""
+    tied = dict(encoder.named_parameters(remove_duplicate=False)).keys() - dict(encoder.named_parameters())
+    return {key: tensor for key, tensor in encoder.state_dict().items() if key not in tied}
 
 
 def _save_in_shards(tensors: dict[str, Tensor], folder: Path, stem: str, heartbeat: Callable[[], None]) -> None:

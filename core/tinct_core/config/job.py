@@ -430,8 +430,8 @@ class Output(Section):
 
     dtype: Literal["auto", Precision] = "auto"
     """The precision of the exported weights. `auto` is fp16, or fp32 if fp16 would round away what was learned."""
-    single_file: Annotated[bool, UNET, OnlyIf("method.kind", ("full",))] = True
-    """Also export the model as one .safetensors file, for ComfyUI and A1111."""
+    single_file: Annotated[bool, OnlyIf("method.kind", ("full",))] = True
+    """Also export the model as one .safetensors file, for ComfyUI and A1111. A flow family's is its denoiser alone."""
     captions: bool = False
     """Put the captions' tags in the file's metadata and its model card. Otherwise only the trigger word is there."""
     push_to: HubId | None = None

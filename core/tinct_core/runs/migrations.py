@@ -19,6 +19,8 @@ def apply_old_defaults(job: Job, manifest: Manifest) -> None:
     if manifest.format < 4:
         samples: dict[str, object] = {"goal": "likeness", "prompt_scorer": "none", "class_prompts": [], "strengths": []}
         old += [(job.samples, key, value) for key, value in samples.items()]
+        if job.method.is_full and manifest.base.entry.flow:
+            old.append((job.output, "single_file", False))
     for section, key, value in old:
         if key not in section.model_fields_set:
             setattr(section, key, value)

@@ -1,5 +1,6 @@
 """The part of a job's page that offers its model files, and says how to use them."""
 
+import re
 import textwrap
 from typing import Any
 
@@ -14,6 +15,9 @@ from tinct_core.runs.model_files import card_lines
 from tinct_core.system.errors import Conflict
 from tinct_core.system.files import size_in_words
 from tinct_web.ui.page import JobActions, Notice, Payload, positive_int
+
+COMFYUI_FOLDER = re.compile(r"For ComfyUI, .*`models/(\w+)`")
+"""The line of a model card that says where its file goes."""
 
 
 class DownloadActions(JobActions):
@@ -30,6 +34,7 @@ class DownloadActions(JobActions):
             "checkpoints": checkpoints,
             "export_tasks": [task for task in tasks if task.status != "succeeded"],
             "card": card,
+            "comfyui_folder": next((match[1] for line in card_text if (match := COMFYUI_FOLDER.match(line))), None),
             # The only indented lines in a model card are its code example.
             "snippet": textwrap.dedent("\n".join(line for line in card_text if line.startswith("    "))),
         }

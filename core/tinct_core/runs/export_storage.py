@@ -4,18 +4,21 @@ An export is removed only by the user, or for one that holds the same tensors an
 """
 
 import itertools
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from tinct_core.runs.model_files import Export, folder_of, without_files
-from tinct_core.runs.run import Run
+from tinct_core.runs.run import ATTEMPT, Run
 from tinct_core.system.errors import Conflict, NotFound
 from tinct_core.system.files import atomic_folder, locked, remove_folder, size_of, sync
 
 CHUNK_BYTES = 2**22
+SECONDS_BETWEEN_LOOKS = 0.5
+"""How often a process that waits for the lock looks whether its holder has been superseded."""
 
 
 @contextmanager
@@ -29,7 +32,7 @@ def new_export(run: Run, target: Path, scratch: Path) -> Iterator[Path]:
     try:
         with atomic_folder(finished, scratch) as folder:
             yield folder
-        with _lock(run):
+        with _lock(run, Run(scratch.parent)):
             if not _supersedes(finished, target):
                 places = (run.exports / name for name in _names_for(without_files(target)))
                 free = next(place for place in places if place != target and _supersedes(target, place))
@@ -101,6 +104,43 @@ def delete_export(run: Run, name: str) -> int:
     return freed
 
 
-def _lock(run: Run) -> AbstractContextManager[int]:
-    """Keeps the training, an export task and a deletion from moving the same folder at once."""
-    return locked(run.path / ".exports.lock", wait=True)
+@contextmanager
+def _lock(run: Run, holder: Run | None = None) -> Iterator[None]:
+    """Keeps the training, an export task and a deletion from moving the same folder at once.
+
+    `holder` is the job or task that takes it, and is named in the file with its attempt. A frozen engine would hold the
+    lock for ever, so it is taken from an attempt that was superseded, which exits before it moves anything.
+    """
+    path, token = run.path / ".exports.lock", os.environ.get(ATTEMPT)
+    with ExitStack() as stack:
+        while (descriptor := _try_to_lock(path, stack)) is None:
+            _break_if_superseded(path)
+        os.ftruncate(descriptor, 0)
+        if holder and token:
+            with suppress(OSError):  # A full disk must not cost an export that is already written.
+                os.write(descriptor, f"{token} {os.path.relpath(holder.path, run.path)}".encode())
+            stack.callback(os.ftruncate, descriptor, 0)
+        yield
+
+
+def _try_to_lock(path: Path, stack: ExitStack) -> int | None:
+    """Returns the lock's descriptor, or None if the lock stayed busy or its file was replaced meanwhile."""
+    with suppress(BlockingIOError):
+        descriptor = stack.enter_context(locked(path, wait=SECONDS_BETWEEN_LOOKS))
+        if _is_at(path, descriptor):
+            return descriptor
+        stack.close()
+    return None
+
+
+def _break_if_superseded(path: Path) -> None:
+    with suppress(FileNotFoundError), path.open() as file:
+        token, _, holder = file.read().partition(" ")
+        if holder and not Run(path.parent / holder).is_owned_by(token) and _is_at(path, file.fileno()):
+            path.unlink()
+
+
+def _is_at(path: Path, descriptor: int) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    return False

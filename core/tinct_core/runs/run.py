@@ -207,18 +207,20 @@ class Run:
         The lock normally keeps two attempts apart. But a network file system frees the locks of a machine that it no
         longer hears from, and that machine may come back.
         """
-        if token := os.environ.get(ATTEMPT):
-            try:
-                attempt = json.loads((self.path / "state.json").read_bytes())["attempt"]
-            except FileNotFoundError:
-                attempt = None
-            except OSError as error:
-                if error.errno != errno.ESTALE:
-                    raise
-                return self.exit_if_superseded()  # Another machine replaced the file just now.
-            if not attempt or attempt["token"] != token:
-                os._exit(Lost.EXIT_STATUS)
-        return None
+        if (token := os.environ.get(ATTEMPT)) and not self.is_owned_by(token):
+            os._exit(Lost.EXIT_STATUS)
+
+    def is_owned_by(self, token: str) -> bool:
+        """Tells whether the queue's current attempt at the run is the one with this token."""
+        try:
+            attempt = json.loads((self.path / "state.json").read_bytes())["attempt"]
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            return self.is_owned_by(token)  # Another machine replaced the file just now.
+        return bool(attempt) and attempt["token"] == token
 
     def initialize(self, job: Job, manifest: Manifest, files: Mapping[str, Path]) -> None:
         """Writes a new run into the folder, and copies in `files`, which are given by their SHA-256.

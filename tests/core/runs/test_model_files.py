@@ -1,8 +1,10 @@
 """What happens to a model when another takes its place."""
 
 import itertools
+import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from tinct_core.runs import export_storage
 from tinct_core.runs.export_storage import new_export
 from tinct_core.runs.model_files import exports_of
 from tinct_core.runs.run import ATTEMPT, ExportRecord, Run
+from tinct_core.system.files import write_text
 
 
 def deliver(run, *arguments, **options):
@@ -52,10 +55,10 @@ def test_an_attempt_that_wakes_up_superseded_leaves_its_successors_model_in_plac
     run, lock = Run(tmp_path), export_storage._lock
     delivered = deliver(run, 5)
 
-    def superseded_meanwhile(run):
+    def superseded_meanwhile(run, holder):
         shutil.rmtree(run.scratch)
         monkeypatch.setenv(ATTEMPT, "an earlier token")
-        return lock(run)
+        return lock(run, holder)
 
     monkeypatch.setattr(export_storage, "_lock", superseded_meanwhile)
     monkeypatch.setattr(os, "_exit", lambda _: 1 / 0)
@@ -75,3 +78,21 @@ def test_a_crash_at_any_rename_leaves_the_delivered_model(tmp_path, monkeypatch,
             deliver(run, 9)
     assert (5, "verified") in [(export.step, export.check) for export in exports_of(run)]
     assert deliver(run, 9) == [("step-000005", 5, "fp16", "verified"), ("output", 9, "fp16", "verified")]
+
+
+def test_the_lock_is_taken_from_a_frozen_engine_only_once_it_is_superseded(tmp_path, monkeypatch):
+    def hand_to(token):
+        write_text(tmp_path / "state.json", json.dumps({"attempt": {"token": token}}))
+
+    run = Run(tmp_path)
+    plant_export(run.exports / "step-000001", 1)
+    monkeypatch.setattr(export_storage, "SECONDS_BETWEEN_LOOKS", 0.01)
+    monkeypatch.setenv(ATTEMPT, "frozen")
+    hand_to("frozen")
+    with ThreadPoolExecutor() as pool, export_storage._lock(run, run):
+        deleting = pool.submit(export_storage.delete_export, run, "step-000001")
+        assert wait([deleting], 0.1).not_done
+        hand_to("successor")
+        assert deleting.result(30) > 0
+        monkeypatch.setenv(ATTEMPT, "successor")
+        assert pool.submit(deliver, run, 5).result(30) == [("output", 5, "fp16", "verified")]

@@ -10,6 +10,7 @@ from tinct_core.config.optimizers import OPTIMIZERS
 from tinct_core.planner.devices import UNKNOWN_GPU_RATE, DeviceSpec
 from tinct_core.planner.execution_plan import ExecutionPlan, Footprint
 from tinct_core.planner.search import Candidate, Planner, best_planner
+from tinct_core.planner.stage_memory import MemoryStage, StageMemory
 from tinct_core.planner.timeline import Stage, Timeline
 from tinct_core.planner.workload import Workload
 from tinct_core.system.settings import GIB
@@ -27,6 +28,9 @@ class Forecast(BaseModel):
     setup: ExecutionPlan
     """The fastest execution plan that fits or, if none does, the one that comes closest."""
     memory: Footprint
+    """The peak of a training step."""
+    memory_by_stage: dict[MemoryStage, Footprint] = {}
+    """The peak of each stage, in the fastest of its ways that fits."""
     seconds_a_step: float
     seconds_in_all: float
     """The time of the whole job, apart from downloads and waiting in the queue."""
@@ -58,6 +62,7 @@ def forecast(workload: Workload, device_specs: Sequence[DeviceSpec]) -> Forecast
         fits=planner.has_room,
         setup=best.plan,
         memory=best.footprint,
+        memory_by_stage={stage: way.footprint for stage, way in StageMemory(planner, best.plan).stages().items()},
         seconds_a_step=round(best.step_seconds, 3),
         seconds_in_all=round(sum(stages.values()), 1),
         stages={stage: round(seconds, 1) for stage, seconds in stages.items()},
@@ -83,10 +88,23 @@ def explain(planner: Planner, candidate: Candidate) -> Iterator[str]:
         yield f"That is the fastest way that fits; the fastest of all would take {_gib(fastest.footprint.device)}."
     if plan.fused_backward and workload.job.train.max_grad_norm and plan.precision != "fp16":
         yield "Each step runs twice, once to measure the gradient for clipping. train.max_grad_norm = 0 spares that."
+    yield from _other_stages(planner, plan)
     stages = Timeline(planner, plan).stages()
     longest = [f"{stage} {duration_in_words(seconds)}" for stage, seconds in stages.items() if seconds >= 30]
     by_stage = f": {', '.join(longest)}" * bool(longest)
     yield f"The whole job takes very roughly {duration_in_words(sum(stages.values()))}{by_stage}."
+
+
+def _other_stages(planner: Planner, plan: ExecutionPlan) -> Iterator[str]:
+    """Yields sentences on the memory of the stages other than training, and on how each is made to fit."""
+    memory = StageMemory(planner, plan)
+    ways = {stage: way for stage, way in memory.stages().items() if stage != "training"}
+    sizes = [f"{stage} {_gib(need.device)}" + f" ({words})" * bool(words) for stage, (need, words) in ways.items()]
+    host = max(way.footprint.host for way in ways.values())
+    on_host = f", and at most {_gib(host)} of the host's" * planner.device_spec.is_gpu
+    yield f"The other stages take about: {', '.join(sizes)}{on_host}."
+    if too_large := [stage for stage, way in ways.items() if not memory.fits(way)]:
+        yield f"Even so, these may not fit: {', '.join(too_large)}."
 
 
 def describe(plan: ExecutionPlan, workload: Workload) -> str:

@@ -27,12 +27,13 @@ from tinct_core.engine.runtime.out_of_memory import is_out_of_memory
 from tinct_core.engine.runtime.outcome import RestartRequired
 from tinct_core.engine.runtime.signals import StopVote
 from tinct_core.families.entry import Sampling
+from tinct_core.planner.stage_memory import denoising_bytes, preview_batches
+from tinct_core.planner.workload import Workload
 from tinct_core.runs.run import Report
+from tinct_core.system.host_memory import free_host_memory
 
 log = logging.getLogger(__name__)
 
-PREVIEWS_AT_ONCE = 8
-"""The largest batch of previews. A larger one saves little time, and makes a pause wait longer."""
 HEADROOM = 2**30
 """The bytes of VRAM that resident layers leave for activations: once, and again for each megapixel of a batch."""
 
@@ -47,9 +48,7 @@ class PreviewPlan(NamedTuple):
 
 def preview_plans(prompts: int) -> list[PreviewPlan]:
     """Lists the ways to generate so many previews. Each needs less memory than the one before."""
-    sizes = [min(prompts, PREVIEWS_AT_ONCE)]
-    while sizes[-1] > 1:
-        sizes.append(math.ceil(sizes[-1] / 2))
+    sizes = preview_batches(prompts)
     return [PreviewPlan(sizes[0], resident=True), *map(PreviewPlan, sizes)]
 
 
@@ -138,7 +137,7 @@ class Previews:
         """Denoises with the first plan that fits in VRAM, and keeps to that plan in later rounds."""
         while True:
             try:
-                return self._denoise_all(self._plans[self._fallbacks], prompts, should_stop)
+                return self._denoise_all(self._within_host(self._plans[self._fallbacks]), prompts, should_stop)
             except Exception as error:
                 can_fall_back = is_out_of_memory(error) and self._fallbacks + 1 < len(self._plans)
                 if self.sharded:  # The others are waiting for this rank's shards, in the middle of the model.
@@ -148,6 +147,14 @@ class Previews:
             self._fallbacks += 1
             log.info("Previews ran out of VRAM; drawing %d at a time.", self._plans[self._fallbacks].batch_size)
             release_memory()
+
+    def _within_host(self, plan: PreviewPlan) -> PreviewPlan:
+        """On a CPU, shrinks the batch to what is predicted to fit, since the host raises no OOM to fall back on."""
+        run, device = self.context.run, self.context.device
+        if device.torch_device.type != "cpu" or self.sharded or plan.batch_size == 1:
+            return plan
+        room = free_host_memory() / denoising_bytes(Workload.of(run.job, run.manifest), device.precision, 1)
+        return plan._replace(batch_size=next((size for size in preview_batches(plan.batch_size) if size <= room), 1))
 
     def _restart(self, step: int, *, with_previews: bool) -> RestartRequired:
         """Builds the request that all ranks start again, with the next preview plan or with no previews."""

@@ -1,5 +1,6 @@
 """Generates pictures with the family's stock diffusers pipeline, for previews and class pictures."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -12,9 +13,8 @@ from tinct_core.engine.model.family import Conditioning, Family, moved_to
 from tinct_core.engine.runtime.device import ComputeDevice
 from tinct_core.engine.runtime.out_of_memory import is_out_of_memory
 from tinct_core.families.entry import Sampling
-
-TILE_SIDES = (1024, 512, 256, 128, 64, 32)
-"""The sizes of the VAE's tiles, in pixels, that are tried in turn after OOM."""
+from tinct_core.planner.stage_memory import BYTES_TO_DECODE_A_PIXEL, TILE_SIDES
+from tinct_core.system.host_memory import free_host_memory
 
 
 @torch.no_grad()
@@ -78,6 +78,10 @@ def _decode_within_memory(family: Family, latents: Tensor) -> Tensor:
     """Decodes the picture whole, which takes 3 GiB at 1024 px, or else in the largest tiles that fit."""
     longest = max(latents.shape[2:]) * family.pipeline.vae_scale_factor
     sides = [None, *(side for side in TILE_SIDES if side < longest)]
+    if latents.device.type == "cpu":  # The host raises no OOM to fall back on.
+        room = free_host_memory() / BYTES_TO_DECODE_A_PIXEL
+        whole = math.prod(latents.shape[2:]) * family.pipeline.vae_scale_factor**2
+        sides = [side for side in sides if (side**2 if side else whole) <= room] or sides[-1:]
     while True:
         side = sides.pop(0)
         try:

@@ -10,9 +10,7 @@ from tinct_core.engine.model.packed import materialize, stored_values
 from tinct_core.engine.model.quantization import QuantizedLinear, is_block_layer, kept_in_fp32, quantize_and_offload
 from tinct_core.engine.runtime.allocator import free_memory
 from tinct_core.planner.memory import QUANTIZED_BITS
-
-ACTIVATION_BYTES = 2 * 2**30
-"""The VRAM that is left free for a forward pass."""
+from tinct_core.planner.stage_memory import ACTIVATION_BYTES
 
 
 def prepare_for_inference(

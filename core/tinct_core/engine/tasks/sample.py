@@ -1,7 +1,9 @@
 """Samples pictures from a kept checkpoint at chosen strengths: for a try, and for the recommended step's sheet."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -19,19 +21,29 @@ from tinct_core.engine.model.loading import ModelFiles
 from tinct_core.engine.model.packed import materialize
 from tinct_core.engine.model.training_module import TrainingModule, cached_encoders, load_mapped_module, restore_module
 from tinct_core.engine.parallel.context import RankContext
+from tinct_core.engine.reporting.logs import logging_to
 from tinct_core.engine.reporting.reporter import Reporter
 from tinct_core.engine.runtime.device import choose_device, current_device_spec, release_memory
+from tinct_core.engine.runtime.oom_killer import be_killed_first
 from tinct_core.engine.runtime.outcome import FallbackLimits
 from tinct_core.engine.runtime.peers import Peers
 from tinct_core.engine.speed.adapters.fusing import fuse_adapters
+from tinct_core.engine.tasks import launcher
 from tinct_core.engine.training.fallback import FallbackPolicy
+from tinct_core.planner.stage_memory import StageMemory
 from tinct_core.queue.tasks import SampleRequest
 from tinct_core.runs.previews import sheet_file
 from tinct_core.runs.run import Report, Run
-from tinct_core.system.files import atomic_file
+from tinct_core.system.files import atomic_file, size_in_words
+from tinct_core.system.host_memory import free_host_memory
+from tinct_core.system.processes import describe_signal, die_with
 from tinct_core.system.settings import Settings
 
 log = logging.getLogger(__name__)
+
+AMPLE = 1.5
+"""With so many times its predicted host memory free, the sheet is drawn in the job's process, which saves a start."""
+NO_SHEET = "Step %d could not be drawn at other strengths. The model is not affected."
 
 
 def sample_checkpoint(
@@ -58,16 +70,52 @@ def draw_sheet(run: Run, settings: Settings, reporter: Reporter) -> None:
     ]
     if not (folder and strengths):
         return
-    try:
+    with _logging_failure(step):
         release_memory()
-        run = _for_sampling(run, job.seed, {"prompts": prompts}, Hardware(precision=job.hardware.precision))
-        for position, pictures in enumerate(_draw(run, Checkpoint(folder), strengths, settings, reporter)):
-            run.exit_if_superseded()
-            for index, picture in enumerate(pictures):
-                with atomic_file(sheet_file(run, step, strengths[position], index)) as file:
-                    picture.save(file, "PNG")
+        sampled = _for_sampling(run, job.seed, {"prompts": prompts}, Hardware(precision=job.hardware.precision))
+        fallback = FallbackPolicy(sampled, current_device_spec(devices=1), FallbackLimits())
+        needed = next(StageMemory(fallback.planner, fallback.plan).sheet()).footprint.host
+        if (free := free_host_memory()) > AMPLE * needed:
+            _draw_sheet(sampled, step, strengths, settings, reporter)
+        else:
+            log.info("The host has only %s free, so a process of its own draws the sheet.", size_in_words(free))
+            _draw_sheet_apart(sampled, step, strengths, settings)
+
+
+def _draw_sheet(run: Run, step: int, strengths: list[float], settings: Settings, reporter: Reporter) -> None:
+    checkpoint = Checkpoint(run.checkpoint_folders()[step])
+    for strength, pictures in zip(strengths, _draw(run, checkpoint, strengths, settings, reporter), strict=True):
+        run.exit_if_superseded()
+        for index, picture in enumerate(pictures):
+            with atomic_file(sheet_file(run, step, strength, index)) as file:
+                picture.save(file, "PNG")
+
+
+def _draw_sheet_apart(run: Run, step: int, strengths: list[float], settings: Settings) -> None:
+    """Draws in a process that the kernel ends first if the host runs out of memory, so that the job does not fail."""
+    process = launcher.PROCESSES.Process(target=_sheet_process, args=(run, step, strengths, settings), daemon=True)
+    process.start()
+    try:
+        process.join()
+    finally:
+        process.kill()
+    if code := process.exitcode:
+        log.warning("%s Its process ended with %s.", NO_SHEET % step, describe_signal(-code) if code < 0 else code)
+
+
+def _sheet_process(run: Run, step: int, strengths: list[float], settings: Settings) -> None:
+    die_with(os.getppid())
+    be_killed_first()
+    with logging_to(run.log_file, console=False), _logging_failure(step):
+        _draw_sheet(run, step, strengths, settings, Reporter(run))
+
+
+@contextmanager
+def _logging_failure(step: int) -> Iterator[None]:
+    try:
+        yield
     except Exception:
-        log.exception("Step %d could not be drawn at other strengths. The model is not affected.", step)
+        log.exception(NO_SHEET, step)
 
 
 def _for_sampling(run: Run, seed: int, samples: dict[str, Any], hardware: Hardware) -> Run:

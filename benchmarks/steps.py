@@ -100,7 +100,9 @@ class Bench:
 
         def forced(planner: Planner, *limit: float, without: Any = (), **limits: float) -> Any:
             plan = choose(planner, *limit, without=without, **limits).plan
-            plan = plan.model_copy(update=row.plan | dict.fromkeys(without, False))
+            plan = plan.model_copy(
+                update=row.plan | dict.fromkeys([*without, *["cuda_graphs"] * (not self.gpu)], False)
+            )
             return Candidate(plan, planner.memory.footprint(plan), planner.step_time.step_seconds(plan))
 
         Planner.choose = forced

@@ -38,9 +38,10 @@ GIB = {"sd2": 9, "sdxl": 16, "z-image": 10, "krea2": 10, "qwen-image": 8}
 
 ROWS = [
     *(
-        Row(f"{group}/{name}", "flux1", job, plan, gib=18 if name == "full" else 7)
-        for group, plan in {"eager": EAGER, "compiled": COMPILED}.items()
+        Row(f"{group}/{name}", "flux1", job, plan, gib=18 if name == "full" else 9)
+        for group, plan in {"eager": EAGER, "graphs": GRAPHS, "compiled": BOTH}.items()
         for name, job in VARIANTS.items()
+        if plan is EAGER or name != "full"
     ),
     *(Row(f"optimizer/{name}", "flux1", {"train": {"optimizer": name}}, EAGER) for name in OPTIMIZERS),
     *(

@@ -158,7 +158,6 @@ def _label_tensors():
     Tensor.device = property(lambda self: CUDA if label(self) == DEVICE else TensorBase.device.__get__(self))
     Tensor.to, Tensor.type_as, Tensor.numpy, Tensor.pin_memory = to, to, numpy, pin_memory
     Tensor.cpu = lambda self: to(self, "cpu")
-    Tensor.record_stream = lambda self, stream: None
     _device._device_constructors()  # It remembers the stock factories, for `with torch.device("meta")`.
     for name in FACTORIES:
         setattr(torch, name, taking_cuda(getattr(torch, name)))

@@ -14,7 +14,7 @@ from tinct_core.engine.model.family import crop_conditioning
 from tinct_core.engine.model.quantization import kept_in_fp32
 from tinct_core.engine.runtime.device import DTYPES
 from tinct_core.engine.speed.adapters.fusing import fuse_adapters
-from tinct_core.engine.speed.attention import chunked_attention
+from tinct_core.engine.speed.attention import attend, attention_by
 from tinct_core.engine.speed.layers import use_half_precision_norms
 from tinct_core.engine.tasks.trace import component as tracer
 from tinct_core.engine.tasks.trace.__main__ import known_profiles
@@ -71,7 +71,7 @@ def test_fake_tensors_give_the_profile_that_real_ones_do(bases, family, monkeypa
 def test_a_unet_that_projects_its_text_is_traced_also_while_attention_is_patched():
     widths = {"block_out_channels": [32], "encoder_hid_dim": 12, "cross_attention_dim": 8, "mid_block_type": None}
     blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["UpBlock2D"], "layers_per_block": 1}
-    with chunked_attention():
+    with attention_by(attend):
         profile = tracer.trace_component(FAMILIES["sd15"], "unet", widths | blocks)
     assert profile.layer_shapes()["encoder_hid_proj"] == (8, 12)
     assert [len(block.attention) for block in profile.repeated_blocks()] == [0, 2, 0, 0]

@@ -59,7 +59,7 @@ def test_chunked_attention_is_as_exact_as_torchs_own(queries, keys, spread, monk
         return output, *torch.autograd.grad(output, inputs, incoming)
 
     exact, stock = results(*(tensor.float() for tensor in inputs)), results(*inputs)
-    with attention.chunked_attention():
+    with attention.attention_by(attention.attend):
         ours = results(*inputs)
     assert "tinct" in ours[0].grad_fn.name()
     for chunked, torchs, right in zip(ours, stock, exact, strict=True):

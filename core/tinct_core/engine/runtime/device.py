@@ -80,6 +80,7 @@ def choose_device(hardware: Hardware, index: int = 0) -> ComputeDevice:
     if hardware.precision == "bf16" and not has_bf16:
         raise Refusal.of("hardware.precision", f"the {name} has no bf16; use fp16 or auto")
     precision = choose_precision(hardware.precision, is_gpu=True, has_bf16=has_bf16)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # Its gradients can be wrong; see speed/cudnn_attention.py.
     return ComputeDevice(torch.device("cuda", index), name, precision)
 
 

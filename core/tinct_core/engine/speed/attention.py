@@ -4,7 +4,7 @@ Without AMX, torch's own attention kernel runs at less than half the FLOP rate o
 Queries, keys and values are [batch, heads, tokens, width].
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,9 +23,9 @@ FEWEST_KEYS = 512
 
 
 @contextmanager
-def chunked_attention() -> Iterator[None]:
+def attention_by(function: Callable[..., Tensor]) -> Iterator[None]:
     """Patches torch's `scaled_dot_product_attention` within the block, which all families' processors call."""
-    functional.scaled_dot_product_attention = attend
+    functional.scaled_dot_product_attention = function
     try:
         yield
     finally:

@@ -22,6 +22,7 @@ from tinct_core.engine.model.batch import Batch
 from tinct_core.engine.model.int8_arithmetic import int8_product
 from tinct_core.engine.model.loading import ModelFiles
 from tinct_core.engine.model.methods import make_trainable
+from tinct_core.engine.model.offloading import Copier
 from tinct_core.engine.model.quantization import CODECS
 from tinct_core.engine.model.training_module import TrainingModule
 from tinct_core.engine.optim.optimizers import build_optimizer
@@ -89,7 +90,8 @@ def measure_rates(folder: Path) -> TrialResult:
         on_gpu = torch.ones(COPIED_BYTES, dtype=torch.uint8, device=torch_device)
         rates["device_bytes_a_second"] = 2 * COPIED_BYTES / _seconds(on_gpu.clone, device)  # Read and written.
         layer = torch.ones(LAYER_BYTES, dtype=torch.uint8)  # Not pinned, as offloaded weights are not.
-        rates["link_bytes_a_second"] = LAYER_BYTES / _seconds(partial(layer.to, torch_device), device)
+        copier = Copier(torch_device)
+        rates["link_bytes_a_second"] = 4 * LAYER_BYTES / _seconds(lambda: copier.start([layer] * 4).result(), device)
         weights = torch.nn.Parameter(torch.ones(UPDATED_WEIGHTS))
         weights.grad = torch.ones_like(weights)
         optimizer = build_optimizer(Train(learning_rate=1e-4), {"weights": weights})

@@ -47,7 +47,7 @@ class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.folder, self.driver = args.folder.absolute(), os.getpid()
         self.gpu = next(iter(visible_gpus()), None)
-        self.blocks, self.timed = (3, 7) if self.gpu else (2, 3)
+        self.blocks, self.timed = (3, 5) if self.gpu else (2, 3)
         self.results = self.folder / "steps.jsonl"
 
     def base(self, row: Row) -> Path:

@@ -36,9 +36,9 @@ class Rates(BaseModel, frozen=True):
     gain_of_compiling: float = 1.3
     gain_of_int8: float = 1.2
     """How many times as fast a layer is with `w8a8`. This is an H100's; GeForce cards' int8 rates promise more."""
-    seconds_to_compile: float = 90
+    seconds_to_compile: float = 45
     """The time of one compilation of a model's blocks."""
-    host_seconds_a_layer: float = 0.4e-3
+    host_seconds_a_layer: float = 0.55e-3
     """The host's time to launch one layer's forward and backward kernels."""
     device_bytes_a_second: float = 700e9
     """The bandwidth of VRAM."""

@@ -141,8 +141,10 @@ class MemoryModel:
         workload = self._workload
         # A checkpointed block's activations are all there at once, and its gradients pass through beside them.
         working = self._examples_held(plan) * self._activations.largest * (1.5 if plan.recomputed_blocks else 0.5)
-        if plan.base_on_host or workload.dequantizes(plan):  # A few layers are being copied in, or dequantized.
+        if plan.base_on_host or workload.dequantizes(plan):  # A layer is being cast, or dequantized.
             working += self._largest_layer * 10
+        if plan.base_on_host:  # The offloaded layers of two blocks have been copied in.
+            working += 2 * self.frozen_bytes(plan)[0] * plan.base_on_host * self._largest_block / workload.weights
         if plan.shards_weights:  # A few blocks are gathered, and so are one's gradient and the copy that is reduced.
             working += self._largest_block * (3 * self._itemsize + 8 * workload.is_full_fine_tune)
         if plan.strategy.startswith("zero"):  # Gradients are reduced in a bucket, of which there are a few copies.

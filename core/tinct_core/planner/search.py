@@ -183,8 +183,8 @@ class Planner:
         return [False, True] if is_possible and saves and not has_failed else [False]
 
     def _compile_choices(self, plan: ExecutionPlan) -> list[bool]:
-        # Hooks that fetch weights, and peft's DoRA, LoHa and LoKr, break a block into graphs too small to gain.
-        is_one_graph = not (plan.shards_weights or plan.base_on_host or self.workload.dequantizes(plan))
+        # Hooks that gather weights, and peft's DoRA, LoHa and LoKr, break a block into graphs too small to gain.
+        is_one_graph = not plan.shards_weights
         is_one_graph = is_one_graph and (plan.fused_adapters or self.workload.job.method.kind in ("lora", "full"))
         gains = self._may_take("compile") and is_one_graph
         return _choices(self._asked.compile, False, True) if gains else _choices(self._asked.compile, False)
@@ -196,7 +196,7 @@ class Planner:
         needs_host = needs_host or (plan.keeps_packed and (workload.packed_bits or 8) < 8)  # GGUF's kernels copy.
         is_possible = plan.strategy == "single" and plan.precision != "fp16" and not needs_host
         is_possible = is_possible and workload.job.train.weights != "bf16"  # Its gradients share one fp32 buffer.
-        has_room = not (plan.recomputed_blocks or workload.is_full_fine_tune) and workload.buckets <= MOST_GRAPHS
+        has_room = not workload.is_full_fine_tune and workload.buckets <= MOST_GRAPHS
         is_allowed = self._may_take("cuda_graphs") and self._asked.compile is not False
         return [False, True] if is_possible and has_room and is_allowed else [False]
 

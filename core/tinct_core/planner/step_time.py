@@ -16,6 +16,8 @@ from tinct_core.planner.workload import Workload
 
 SHARDING_OVERHEAD = 1.05
 """How much longer a step computes under ZeRO and FSDP, for their hooks and flat copies."""
+GPU_SECONDS_A_LAYER = 55e-6
+"""What a layer's many small kernels take in a forward and a backward pass, whatever its size. Measured on an H200."""
 SECONDS_TO_RECORD = 3
 """The time to record one CUDA graph. Each bucket has its own."""
 FP32_SLOWDOWN_ON_A_GPU = 4
@@ -64,8 +66,8 @@ class StepTimeModel:
         flops *= workload.examples_per_device * self._int8_factor
         passes, base_passes = runs * micro_batches, (runs - 1) * micro_batches
         if self._device_spec.is_gpu:
-            weight_reads = passes * (2 + checkpointed / len(workload.checkpointable_blocks)) + base_passes
-            computing = self._gpu_seconds(plan, flops, weight_reads)
+            recomputing = passes * checkpointed / len(workload.checkpointable_blocks)
+            computing = self._gpu_seconds(plan, flops, 2 * passes + base_passes, recomputing)
         else:  # The ranks share the cores.
             computing = self.compute_seconds(flops * workload.job.hardware.devices, plan.precision)
             computing += (passes + base_passes / 2) * workload.layers * self._rates.host_seconds_a_layer
@@ -113,20 +115,22 @@ class StepTimeModel:
         """Predicts compiling and all the steps. Plans are ranked by this."""
         return self.compile_seconds(plan) + self._workload.steps * self.step_seconds(plan)
 
-    def _gpu_seconds(self, plan: ExecutionPlan, flops: float, weight_reads: float) -> float:
+    def _gpu_seconds(self, plan: ExecutionPlan, flops: float, sweeps: int, recomputing: float = 0) -> float:
         """Predicts work on a GPU, as the slowest of the GPU, the host that launches its kernels, and their link.
 
-        Each weight is read once in a forward pass, and once in a backward pass.
+        `sweeps` counts forward and backward passes, each of which reads all weights and copies the offloaded ones.
+        `recomputing` counts the forward passes of gradient checkpointing, which use the backward pass's copies.
         """
-        workload, rates = self._workload, self._rates
+        workload, rates, weight_reads = self._workload, self._rates, sweeps + recomputing
         gain = rates.gain_of_compiling if plan.compile else 1
         dequantized = workload.quantizable_weights * workload.dequantizes(plan)
         dequantizing = dequantized * BYTES_TO_DEQUANTIZE.get(workload.job.model.quantize, 0)
         device = self.compute_seconds(flops, plan.precision) / gain
         device += weight_reads * (2 * workload.weights + dequantizing) / rates.device_bytes_a_second
+        device += weight_reads / 2 * workload.layers * GPU_SECONDS_A_LAYER
         host = 0 if plan.cuda_graphs else weight_reads / 2 * workload.layers * rates.host_seconds_a_layer / gain
         host *= 1 if plan.compile else HOST_COST.get(workload.job.method.kind, 1)
-        link = weight_reads * self._memory.frozen_bytes(plan)[0] * plan.base_on_host / rates.link_bytes_a_second
+        link = sweeps * self._memory.frozen_bytes(plan)[0] * plan.base_on_host / rates.link_bytes_a_second
         return max(device, host, link) + link / 10  # Some of each copy is always waited for.
 
     def _communication_seconds(self, plan: ExecutionPlan, passes: int, base_passes: int) -> float:

@@ -213,7 +213,7 @@ def test_replayed_graphs_learn_what_plain_passes_do(train, family, with_graphs, 
     plain = train(family, **job, hardware={"precision": "fp32", "compile": False})
     passes = []
     before(TrainingModule, "forward", lambda _, batch: passes.append(batch.latents.shape), monkeypatch.setattr)
-    replayed = train(family, **job, hardware={"precision": "fp32"})
+    replayed = train(family, **job, hardware={"precision": "fp32", "gradient_checkpointing": family != "flux1"})
     assert (plain.read(Report).cuda_graphs, replayed.read(Report).cuda_graphs) == (False, True)
     assert len(passes) == 3 * len(set(passes))  # Each shape is run plainly, rehearsed and recorded, and no more.
     assert column(replayed, "loss") == pytest.approx(column(plain, "loss"), rel=1e-5)
@@ -277,7 +277,12 @@ def test_a_bases_hash_is_remembered_until_its_file_changes(tmp_path, monkeypatch
 @pytest.mark.parametrize("family", ["sdxl", "flux1"])
 @pytest.mark.parametrize(
     "forced",
-    [{"cuda_graphs": True}, {"compile": True}, {"compile": True, "cuda_graphs": True}, {"base_on_host": 0.5}],
+    [
+        {"cuda_graphs": True},
+        {"cuda_graphs": True, "recomputed_blocks": 2},
+        {"compile": True, "cuda_graphs": True},
+        {"compile": True, "base_on_host": 0.5, "recomputed_blocks": 2},
+    ],
     ids=str,
 )
 def test_on_a_gpu_each_fast_path_holds_and_learns_the_same(train, family, forced, monkeypatch):

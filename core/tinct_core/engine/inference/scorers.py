@@ -110,7 +110,8 @@ def _fetch(field: str, location: str, files: list[str], waiting: Waiting) -> Pat
             waiting(share_done)
     except BaseException:
         is_wanted = False
-        abort_xet_session()  # A transfer over Xet runs outside Python. The client ends it in this way on Ctrl-C.
+        # A transfer over Xet runs outside Python. The client ends it in this way on Ctrl-C.
+        abort_xet_session()  # type: ignore[no-untyped-call]
         raise
     return folder.result()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tinct_core.config.job_file import load_job
 from tinct_core.config.topology import Topology
+from tinct_core.models.profile_store import tracing_in_this_process
 from tinct_core.runs.run import Run
 from tinct_core.submission.access import FileAccess
 from tinct_core.submission.resume import open_run
@@ -22,7 +23,8 @@ def train_job(settings: Settings, job_file: Path, output: Path, machine: int | N
     with ExitStack() as stack:
         run = Run(path)
         if not topology.torchrun_rank:  # Under torchrun, each machine's first process opens the run for the others.
-            run, warnings = stack.enter_context(open_run(job, path, FileAccess(settings, submitted=False)))
+            with tracing_in_this_process():
+                run, warnings = stack.enter_context(open_run(job, path, FileAccess(settings, submitted=False)))
             for warning in warnings:
                 print(f"Warning: {warning}", file=sys.stderr)
 

@@ -11,8 +11,9 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from importlib import metadata, resources
 from pathlib import Path
@@ -35,6 +36,7 @@ SECONDS_TO_TRACE = 180
 SECONDS_REMEMBERED = 600
 """How long, at most, a tracer's answer is used again, though it is not in the cache."""
 MOST_BLOCKS, LARGEST_SIZE, LONGEST_SETTINGS = 1000, 10**6, 20_000
+_traces_here = ContextVar("traces_here", default=False)
 
 
 class TraceError(ValueError):
@@ -159,13 +161,23 @@ def _largest(value: Any, depth: int = 2) -> float:
     return abs(value) if isinstance(value, int | float) else 0
 
 
+@contextmanager
+def tracing_in_this_process() -> Iterator[None]:
+    """Traces without a second process within the block. It suits a process that will import torch anyway."""
+    before = _traces_here.set(True)
+    try:
+        yield
+    finally:
+        _traces_here.reset(before)
+
+
 def _traced(entry: FamilyEntry, settings: Mapping[str, Config]) -> dict[str, Profile]:
-    """Traces these components in this process if it is the engine's, and otherwise all in one new process.
+    """Traces these components in this process if it is or will be the engine's, and otherwise in one new process.
 
     Importing torch takes most of that process's time.
     """
-    if not settings or "tinct_core.engine" in sys.modules:
-        return {name: resolve_name(f"{TRACER}:trace_component")(entry, name, settings[name]) for name in settings}
+    if not settings or _traces_here.get() or "tinct_core.engine" in sys.modules:
+        return dict(resolve_name(f"{TRACER}:trace_components")(entry, settings)) if settings else {}
     answer = _run_tracer(entry.name, json.dumps(settings), period=time.monotonic() // SECONDS_REMEMBERED)
     if isinstance(answer, str):
         raise TraceError(answer)

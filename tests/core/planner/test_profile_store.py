@@ -1,6 +1,7 @@
 """Finding a profile: shipped, cached, or traced in a process of its own."""
 
 import json
+import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,6 +52,13 @@ def test_other_configs_are_traced_in_one_process_for_all_who_ask_at_the_same_tim
     assert first["text_encoder"].layer_shapes()["encoder.layers.1.mlp.fc1"] == (32, 16)
     assert (48, 16) in first["text_encoder_2"].layer_shapes().values()
     assert len(list(settings.home.glob("cache/profiles/sdxl-*.json"))) == 2
+
+
+def test_a_process_that_goes_on_to_train_traces_by_itself_and_gets_its_memory_limit_back(tracers):
+    limit = resource.getrlimit(resource.RLIMIT_DATA)
+    with profile_store.tracing_in_this_process():
+        assert (32, 16) in profile_of(SDXL, "text_encoder", SMALL_CLIP).layer_shapes().values()
+    assert (tracers, resource.getrlimit(resource.RLIMIT_DATA)) == ([], limit)
 
 
 def test_a_trace_that_takes_too_long_is_ended_and_not_tried_again_at_once(tracers, monkeypatch):

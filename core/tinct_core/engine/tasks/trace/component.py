@@ -217,13 +217,20 @@ def _solve(values: Sequence[int]) -> Count:
     return Count(values[0] - Count(0, per_pixel, per_token).at(first), per_pixel, per_token)
 
 
-if __name__ == "__main__":
-    limit = psutil.Process().memory_info().data + MOST_MEMORY
+def trace_components(entry: FamilyEntry, settings: Mapping[str, Config]) -> dict[str, Profile]:
+    """Traces each of these components, with a limit on the host RAM that their configs can make this process take."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
     with suppress(ValueError):  # A lower limit may be set already.
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + MOST_MEMORY, before[1]))
     try:
-        entry, components = FAMILIES[sys.argv[1]], json.loads(sys.argv[2])
-        profiles = {name: trace_component(entry, name, settings) for name, settings in components.items()}
+        return {name: trace_component(entry, name, settings[name]) for name in settings}
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+if __name__ == "__main__":
+    try:
+        profiles = trace_components(FAMILIES[sys.argv[1]], json.loads(sys.argv[2]))
     except TraceError as error:
         sys.exit(str(error))
     print(TRACED.dump_json(profiles).decode(), flush=True)

@@ -6,6 +6,7 @@ uv run python -m benchmarks.service
 import asyncio
 import json
 import os
+import shutil
 import statistics
 import tempfile
 import threading
@@ -18,7 +19,7 @@ import httpx2
 
 from tests import tiny
 from tests.service import Server, upload
-from tests.support import small_job, wait_for, write_photos
+from tests.support import small_job, write_photos
 from tinct_cli.private_redis import find_server
 from tinct_core.queue.job_store import SubmittedRun
 from tinct_core.runs.run import Progress
@@ -61,19 +62,31 @@ def streamed(server: Server, route: str) -> str:
     return f"{size / 1e6:,.0f} MB in {time.perf_counter() - started:.1f} s; the web process grew by {growth:.0f} MiB"
 
 
+def time_job(server: Server, job: dict[str, object]) -> tuple[SubmittedRun, dict[str, float]]:
+    """Returns a new job's run, and the seconds from its submission to each of its stages and to its download."""
+    sent, reached = time.perf_counter(), {}
+    run = SubmittedRun(server.home / "runs" / server.submit(job))
+    while run.state.status in ("queued", "running"):
+        reached.setdefault(run.read_or_default(Progress).stage, time.perf_counter() - sent)
+        if run.metrics_file.exists() and run.metrics_file.stat().st_size:
+            reached.setdefault("the end of its first step", time.perf_counter() - sent)
+        time.sleep(0.02)
+    server.api.get(f"{JOBS}/{run.id}/artifacts/output/model.safetensors").raise_for_status()
+    return run, reached | {"its downloaded file": time.perf_counter() - sent}
+
+
 def time_starts(server: Server, job: dict[str, object]) -> SubmittedRun:
-    spawned, working = [], []
+    """Times five jobs on an idle worker. Each has to encode its pictures and captions."""
+    seconds: dict[str, list[float]] = {}
     for _ in range(5):
+        for kind in ("latents", "text"):
+            shutil.rmtree(server.home / "cache" / kind)
         time.sleep(2)
-        sent = time.perf_counter()
-        run = SubmittedRun(server.home / "runs" / server.submit(job))
-        wait_for(lambda: server.running("tinct-engine"))
-        spawned.append(time.perf_counter() - sent)
-        wait_for(lambda run=run: run.read(Progress).stage not in ("waiting", "starting"))
-        working.append(time.perf_counter() - sent)
-        assert server.wait_until_ended(run.id)["status"] == "succeeded"
-    print(f"From submission to the engine's process: {spread(spawned)}")
-    print(f"From submission to its first work, after its imports: {spread(working)}")
+        run, reached = time_job(server, job)
+        for moment, elapsed in reached.items():
+            seconds.setdefault(moment, []).append(elapsed)
+    for moment, elapsed in sorted(seconds.items(), key=lambda item: statistics.median(item[1])):
+        print(f"From submission to {moment}: {spread(elapsed)}")
     return run
 
 
@@ -115,7 +128,7 @@ def tiny_service() -> Iterator[tuple[Server, dict[str, object]]]:
 
 
 def measure(server: Server, job: dict[str, object]) -> None:
-    server.wait_until_ended(server.submit(job))  # This fills the caches.
+    server.wait_until_ended(server.submit(job))  # This waits for the warm engine, and traces the base.
     run = time_starts(server, job)
     with run.log_file.open("w") as log:
         log.writelines(f"2027-01-01 00:00:00 {number:079d}\n" for number in range(10**6))

@@ -115,6 +115,7 @@ def test_an_unmarked_v_prediction_file_is_trained_previewed_tried_and_exported_a
 def test_a_folders_weights_overrule_its_config(train, learned, kind, says, zero_terminal_snr):
     run = train(model={"base": str(learned(kind, says, zero_terminal_snr))}, train={"steps": 1})
     assert model_of(Run(run.path)).load({}).objective(run.job.train).predicts_velocity == (kind == V)
+    assert len(measured(run)) == (3 if kind == V else 1)  # One pass shows epsilon.
 
 
 @pytest.mark.export(False)

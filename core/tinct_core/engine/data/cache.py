@@ -6,8 +6,9 @@ An entry's file is named after a hash of every input that decides its value. Eac
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -26,18 +27,27 @@ from tinct_core.data.records import Picture
 from tinct_core.engine.data.examples import View
 from tinct_core.engine.model.family import Conditioning, Family, collate_text, split_text
 from tinct_core.engine.parallel.context import RankContext
+from tinct_core.engine.runtime.allocator import free_memory
 from tinct_core.engine.runtime.device import release_memory
+from tinct_core.engine.runtime.heap import reusing_large_blocks
 from tinct_core.engine.runtime.out_of_memory import is_out_of_memory
 from tinct_core.system.caches import mark_used
 from tinct_core.system.errors import Failure
 from tinct_core.system.files import atomic_file
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 VERSION = 2
 """Part of every key. Raise it whenever decoding, cropping or encoding gives other values for the same inputs."""
 CAPTIONS_AT_ONCE = {"cuda": 8, "cpu": 1}
 """A batch changes an embedding's last digits, so the CPU, whose runs are bit-exact, takes one at a time."""
+PIXELS_AT_ONCE = {"cuda": 4 * 1024**2, "cpu": 0}
+"""The same for pictures. On an H100, four at once take a quarter to a third less time each."""
+LAYOUTS = {"cuda": torch.contiguous_format, "cpu": torch.channels_last}
+"""The layout of the pixels, which the VAE's layers keep. In fp32, the other takes a quarter to a third longer."""
+BYTES_TO_ENCODE_A_PIXEL = 4096
+"""The VRAM that a batch is given for each pixel. Stable Diffusion's VAE takes about 3,200 bytes."""
 
 
 def cache_path(folder: Path, suffix: str, *inputs: object) -> Path:
@@ -95,32 +105,67 @@ class LatentCache:
         entries = {self._path(*view): view for view in sorted(views, key=lambda view: view[0].sha256)}
         if missing := missing_entries(context, entries):
             family = context.model.load({"vae": torch.float32}, device)
-            decoded = _decoded_ahead(missing.values(), context.run.pictures)
-            for path, (pixels, mask) in zip(context.reporter.track("encoding pictures", missing), decoded, strict=True):
-                mean, std = family.encode_images(pixels.to(device) / 127.5 - 1)
-                size = mean.shape[2], mean.shape[3]
-                mask = torch.ones(1, 1, *size) if mask is None else adaptive_avg_pool2d(mask / 255, size)
-                _store(path, Encoded(mean[0], std[0], mask[0])._asdict(), missing[path][0].file)
+            encoded = _encode_pictures(family, _decoded_ahead(missing, context.run.pictures), device)
+            for _, (path, view) in zip(context.reporter.track("encoding pictures", missing), encoded, strict=True):
+                _store(path, view._asdict(), missing[path][0].file)
             del family
             release_memory()
         context.peers.barrier()
 
 
-_PixelsAndMask = tuple[Tensor, Tensor | None]
-"""Bytes of the shapes `[1, 3, H, W]` and `[1, 1, H, W]`."""
+class _Decoded(NamedTuple):
+    """A view's entry in the cache, and its pixels and mask as bytes, `[1, 3, H, W]` and `[1, 1, H, W]`."""
+
+    path: Path
+    pixels: Tensor
+    mask: Tensor | None
 
 
-def _decoded_ahead(views: Iterable[View], folder: Path) -> Iterator[_PixelsAndMask]:
-    """Yields each view's pixels and mask, in order. Threads decode a few pictures ahead of the VAE, and no more."""
+def _encode_pictures(family: Family, views: Iterable[_Decoded], device: torch.device) -> Iterator[tuple[Path, Encoded]]:
+    """Yields each view's entry and its value, in the order in which the batches fill."""
 
-    def decode(picture: Picture, crops: list[Crop]) -> list[_PixelsAndMask]:
+    def encode(batch: Sequence[_Decoded]) -> list[tuple[Path, Encoded]]:
+        stacked = torch.cat([view.pixels for view in batch]).to(device).contiguous(memory_format=LAYOUTS[device.type])
+        means, stds = family.encode_images(stacked / 127.5 - 1)
+        size = means.shape[2], means.shape[3]
+        masks = [
+            torch.ones(1, *size) if mask is None else adaptive_avg_pool2d(mask[0] / 255, size) for *_, mask in batch
+        ]
+        rows = zip(batch, means.cpu(), stds.cpu(), masks, strict=True)
+        return [(view.path, Encoded(*tensors)) for view, *tensors in rows]
+
+    pixels = PIXELS_AT_ONCE[device.type]
+    if device.type == "cuda":
+        pixels = min(pixels, free_memory(device) // BYTES_TO_ENCODE_A_PIXEL)
+    for batch in _by_size(views, pixels):
+        with reusing_large_blocks() if device.type == "cpu" else nullcontext():
+            encoded = list(_in_batches(encode, batch, len(batch)))
+        yield from encoded
+
+
+def _by_size(views: Iterable[_Decoded], pixels: int) -> Iterator[list[_Decoded]]:
+    """Groups views of one size into batches of at most so many pixels, or of one view. None is ever padded."""
+    filling: dict[torch.Size, list[_Decoded]] = {}
+    for view in views:
+        size = view.pixels.shape[2:]
+        filling.setdefault(size, []).append(view)
+        if (len(filling[size]) + 1) * size.numel() > pixels:
+            yield filling.pop(size)
+    yield from filling.values()
+
+
+def _decoded_ahead(views: Mapping[Path, View], folder: Path) -> Iterator[_Decoded]:
+    """Yields the views' pixels and masks, in order. Threads decode a few pictures ahead of the VAE, and no more."""
+
+    def decode(picture: Picture, paths: list[Path]) -> list[_Decoded]:
         image, mask = picture.decoded(folder.joinpath)
-        return [(_cropped(image, crop), _cropped(mask, crop) if mask else None) for crop in crops]
+        crops = ((path, views[path][1]) for path in paths)
+        return [_Decoded(path, _cropped(image, crop), _cropped(mask, crop) if mask else None) for path, crop in crops]
 
     with ThreadPoolExecutor(DECODER_THREADS) as pool:
-        pending: deque[Future[list[_PixelsAndMask]]] = deque()
-        for picture, its_views in groupby(views, lambda view: view[0]):
-            pending.append(pool.submit(decode, picture, [crop for _, crop in its_views]))
+        pending: deque[Future[list[_Decoded]]] = deque()
+        for picture, paths in groupby(views, lambda path: views[path][0]):
+            pending.append(pool.submit(decode, picture, list(paths)))
             if len(pending) > DECODER_THREADS:
                 yield from pending.popleft().result()
         for future in pending:
@@ -160,7 +205,7 @@ class TextCache:
         entries = {self._path(caption): caption for caption in captions if self._encoders}
         if entries and (missing := missing_entries(context, entries)):
             family = context.model.load_for_inference(self._encoders, device, self._dtype)
-            encoded = _encode_in_batches(family, list(missing.values()), CAPTIONS_AT_ONCE[device.type])
+            encoded = _encode_captions(family, list(missing.values()), CAPTIONS_AT_ONCE[device.type])
             for path, text in zip(context.reporter.track("encoding captions", missing), encoded, strict=True):
                 _store(path, text, repr(missing[path]))
             del family
@@ -168,12 +213,18 @@ class TextCache:
         context.peers.barrier()
 
 
-def _encode_in_batches(family: Family, captions: Sequence[str], batch_size: int) -> Iterator[Conditioning]:
-    """Yields each caption's embeddings, and halves the batch size after each OOM."""
+def _encode_captions(family: Family, captions: Sequence[str], batch_size: int) -> Iterator[Conditioning]:
+    return _in_batches(lambda batch: split_text(family.encode_text(batch)), captions, batch_size)
+
+
+def _in_batches(
+    encode: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item], batch_size: int
+) -> Iterator[Result]:
+    """Yields what `encode` makes of each item, and halves the batch size after each OOM."""
     done = 0
-    while done < len(captions):
+    while done < len(items):
         try:
-            encoded = split_text(family.encode_text(captions[done : done + batch_size]))
+            encoded = encode(items[done : done + batch_size])
         except Exception as error:
             if batch_size == 1 or not is_out_of_memory(error):
                 raise

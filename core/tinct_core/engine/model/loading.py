@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import json
 import math
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,7 @@ class ModelFiles:
     cache: Path | None = None
     """The folder in which the hashes of its files are kept between jobs."""
     _hashes: dict[Path, str] = field(default_factory=dict)
+    _hashing: "dict[Path, threading.Lock]" = field(default_factory=dict)
 
     @classmethod
     def fetch(cls, base: Base, options: Model, cache: Path | None = None) -> "ModelFiles":
@@ -48,6 +50,11 @@ class ModelFiles:
     def folder(self) -> Path:
         """The diffusers folder with the configs and tokenizers. For a single-file base it may hold no weights."""
         return self.paths[self.base.folder_field]
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether all of its files come from fixed commits on the Hub, and so cannot change."""
+        return all(source.revision for source in self.base.sources.values())
 
     def saved_at(self, folder: Path) -> "ModelFiles":
         """Returns the files of an exported copy of this model, which is a whole pipeline in `folder`."""
@@ -154,13 +161,16 @@ class ModelFiles:
         folder = path if source is self.base.vae else path / component
         return folder, [path / name for name in source.weights if (path / name).parent == folder]
 
+    def weight_files(self, component: str) -> list[Path]:
+        return self._files_of(component)[1]
+
     def config_file(self, component: str) -> Path:
         return self._files_of(component)[0] / "config.json"
 
     def stored_tensors(self, component: str) -> Iterator[tuple[int, str]]:
         """Yields the number of elements and the safetensors dtype of each of a component's stored tensors."""
         location = self._origin(component)[0].places.get(component)
-        for path in self._files_of(component)[1]:
+        for path in self.weight_files(component):
             tensors, _ = read_tensor_infos(path)
             for tensor in weights_as_loaded(location.prefix if location else "", tensors).values():
                 yield math.prod(tensor.shape), tensor.dtype
@@ -178,13 +188,13 @@ class ModelFiles:
         index, entry = self._index(), self.base.entry
         contents: list[object] = [(key, value) for key, value in sorted(index.items()) if _is_a_setting(value)]
         if not components and self.base.training_adapter:
-            contents.append(self._hash(self.paths["model.training_adapter"]))
+            contents.append(self.file_hash(self.paths["model.training_adapter"]))
         for component in components or [*entry.weighted_components, *entry.tokenizers, "scheduler"]:
             folder, weights = self._files_of(component)
             configs = [path for path in folder.iterdir() if path.suffix in (".json", ".txt", ".jinja")]
             # A single file is not sorted among the configs, since its path would then decide the order.
             files = weights + sorted(configs) if self._origin(component)[0].is_file else sorted(weights + configs)
-            contents.append([self._hash(path) for path in files])
+            contents.append([self.file_hash(path) for path in files])
             if component == "scheduler":
                 contents += self.scheduler_changes().items()
         return hashlib.sha256(repr(contents).encode()).hexdigest()
@@ -195,9 +205,11 @@ class ModelFiles:
             cause = "its files have changed since the run began; restore them, or start a new run"
             raise Refusal.of("model.base", cause)
 
-    def _hash(self, path: Path) -> str:
-        if path not in self._hashes:
-            self._hashes[path] = cached_sha256(self.cache, path) if self.cache else sha256(path)
+    def file_hash(self, path: Path) -> str:
+        """Returns the hash of one of the files. If another thread is hashing that, it waits for the result."""
+        with self._hashing.setdefault(path, threading.Lock()):
+            if path not in self._hashes:
+                self._hashes[path] = cached_sha256(self.cache, path) if self.cache else sha256(path)
         return self._hashes[path]
 
 

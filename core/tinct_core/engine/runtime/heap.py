@@ -10,7 +10,8 @@ from pathlib import Path
 from torch import Tensor
 
 LIBC = ctypes.CDLL(None)
-TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # The numbers of glibc's `mallopt` parameters.
+TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # The numbers of glibc's `mallopt` parameters.
+DEFAULT_MMAP_MAX = 65536
 LARGEST_ON_THE_HEAP = 32 * 2**20
 """The largest allocation that glibc can be told to serve from its heap, and not by `mmap`."""
 
@@ -28,6 +29,18 @@ def keeping_freed_memory() -> Iterator[None]:
         yield
     finally:
         LIBC.mallopt(TRIM_THRESHOLD, 2 * LARGEST_ON_THE_HEAP)
+
+
+@contextmanager
+def reusing_large_blocks() -> Iterator[None]:
+    """Makes glibc keep freed memory of any size within the block, where each of a VAE's layers would map its own."""
+    if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        LIBC.mallopt(MMAP_MAX, 0)
+    try:
+        with keeping_freed_memory():
+            yield
+    finally:
+        LIBC.mallopt(MMAP_MAX, DEFAULT_MMAP_MAX)
 
 
 class MappedFiles:

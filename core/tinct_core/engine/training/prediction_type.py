@@ -1,6 +1,7 @@
 """Finds out from a UNet's weights whether it predicts epsilon or v, since many files do not say, or say it wrongly."""
 
 import logging
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,10 +25,15 @@ LATENT_SIDE = 64
 """Larger latents are cropped to this size, so that the probe needs less VRAM than a step."""
 LOW_NOISE, HIGH_NOISE = 0.25, 0.95
 """The probe's timesteps, as fractions of the schedule. They work with or without zero terminal SNR."""
+PLAINLY_EPSILON = 0.1
+"""An error as epsilon at high noise that ends the probe at once. A model that predicts v cannot get much below 0.8."""
 
 
 class Errors(NamedTuple):
-    """The output's errors as epsilon and as v, relative to the target's variance. Random weights give about 1."""
+    """The output's errors as epsilon and as v, relative to the target's variance. Random weights give about 1.
+
+    Those that were not measured are NaN.
+    """
 
     epsilon_at_low_noise: float
     v_at_low_noise: float
@@ -68,10 +74,13 @@ def _probe(context: RankContext) -> Errors | None:
     if not context.peers.is_first:
         return None
     family = inputs.model.load_for_inference([inputs.model.base.entry.denoiser], inputs.device, torch.float32)
-    measured = [
-        measure(family, inputs.latents(view, LATENT_SIDE).to(inputs.device), inputs.conditioning(view))
-        for view in inputs.views
-    ]
+    measured: list[Errors] = []
+    for view in inputs.views:
+        errors = measure(family, inputs.latents(view, LATENT_SIDE).to(inputs.device), inputs.conditioning(view))
+        if errors.epsilon_at_high_noise < PLAINLY_EPSILON:
+            measured = [errors]
+            break
+        measured.append(errors)
     del family
     release_memory()
     return Errors(*torch.tensor(measured).mean(0).tolist())
@@ -91,8 +100,10 @@ def measure(family: Family, clean: Tensor, conditioning: Conditioning) -> Errors
         timesteps = torch.tensor([noised.timestep], dtype=torch.float32, device=clean.device)
         return family.predict(noised.latents[None], timesteps, conditioning)[0], noised.target
 
-    (low, velocity), (high, _) = predict_at(LOW_NOISE), predict_at(HIGH_NOISE)
-    return Errors(_error(low, noise), _error(low, velocity), _error(high, noise))
+    if (at_high_noise := _error(predict_at(HIGH_NOISE)[0], noise)) < PLAINLY_EPSILON:
+        return Errors(math.nan, math.nan, at_high_noise)
+    low, velocity = predict_at(LOW_NOISE)
+    return Errors(_error(low, noise), _error(low, velocity), at_high_noise)
 
 
 def _error(output: Tensor, target: Tensor) -> float:
@@ -107,7 +118,7 @@ def _correction(context: RankContext, errors: Errors) -> tuple[Prediction, bool 
     """
     base, options, found = context.model.base, context.model.options, errors.prediction
     label = base.source.label
-    figures = ", ".join(f"{name}={error:.4f}" for name, error in errors._asdict().items())
+    figures = ", ".join(f"{name}={error:.4f}" for name, error in errors._asdict().items() if not math.isnan(error))
     log.info("Prediction: %s fits the weights (%s).", found or "neither kind", figures, extra={"console": False})
     if found is None or found == base.prediction:
         return None

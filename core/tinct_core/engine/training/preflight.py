@@ -14,12 +14,15 @@ from tinct_core.system.wording import counted
 
 
 def check_base(context: RankContext) -> None:
-    """Records a local base model's fingerprint, and refuses to resume if that changed. A Hub model is pinned."""
-    run, base = context.run, context.model.base
-    if context.peers.is_first and not all(source.revision for source in base.sources.values()):
-        if run.newest_checkpoint():
-            context.model.require_unchanged(run)
-        run.write(BaseFingerprint(fingerprint=context.model.fingerprint()))
+    """Refuses to resume if a local base model has changed."""
+    if context.peers.is_first and not context.model.is_pinned and context.run.newest_checkpoint():
+        context.model.require_unchanged(context.run)
+
+
+def record_base(context: RankContext) -> None:
+    """Records a local base model's fingerprint, for `check_base`. It must come before the first checkpoint."""
+    if context.peers.is_first and not context.model.is_pinned:
+        context.run.write(BaseFingerprint(fingerprint=context.model.fingerprint()))
 
 
 def check_disk(context: RankContext, trained_weights: int) -> None:

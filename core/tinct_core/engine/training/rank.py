@@ -1,6 +1,7 @@
 """Runs one rank from start to end: fetches the base model, checks the job, fills the caches, loads and trains."""
 
 import logging
+from contextlib import nullcontext
 
 from tinct_core.config.optimizers import bytes_per_weight
 from tinct_core.engine.checkpoint.saver import CheckpointSaver
@@ -12,6 +13,7 @@ from tinct_core.engine.export.checkpoint_files import CheckpointFiles
 from tinct_core.engine.inference.class_images import class_pictures
 from tinct_core.engine.inference.previews import Previews, preview_captions
 from tinct_core.engine.model.loading import ModelFiles
+from tinct_core.engine.model.read_ahead import reading_ahead
 from tinct_core.engine.model.training_module import TrainingModule, cached_encoders, load_mapped_module, restore_module
 from tinct_core.engine.parallel.choice import wrap
 from tinct_core.engine.parallel.context import RankContext
@@ -26,7 +28,7 @@ from tinct_core.engine.training.fallback import FallbackPolicy
 from tinct_core.engine.training.loop import train
 from tinct_core.engine.training.outlier_check import resolve_outlier_layers
 from tinct_core.engine.training.prediction_type import resolve_prediction
-from tinct_core.engine.training.preflight import check_agreement, check_base, check_disk
+from tinct_core.engine.training.preflight import check_agreement, check_base, check_disk, record_base
 from tinct_core.engine.training.step import Trainer
 from tinct_core.planner.devices import DeviceSpec, weakest
 from tinct_core.planner.forecast import explain
@@ -55,17 +57,19 @@ def train_rank(run: Run, settings: Settings, peers: Peers, device_spec: DeviceSp
         model = ModelFiles.fetch(base, job.model, settings.folder("cache"))
     peers.barrier()
     reporter.stage("preparing")
-    context = resolve_prediction(RankContext(run, settings.folder("cache"), model, device, peers, reporter, limits))
-    check_base(context)
-    check_agreement(context)
-    # This comes before the slow caching, so that a method that does not suit the model is refused early.
-    module = load_mapped_module(run, context.model, device)
-    trained = sum(parameter.numel() for parameter in module.trainable().values())
-    if peers.is_first:
-        check_disk(context, trained)
+    with reading_ahead(model, device_spec.host_memory) if peers.local_rank == 0 else nullcontext():
+        context = resolve_prediction(RankContext(run, settings.folder("cache"), model, device, peers, reporter, limits))
+        check_base(context)
+        check_agreement(context)
+        # This comes before the slow caching, so that a method that does not suit the model is refused early.
+        module = load_mapped_module(run, context.model, device)
+        trained = sum(parameter.numel() for parameter in module.trainable().values())
+        if peers.is_first:
+            check_disk(context, trained)
+        resolve_outlier_layers(context)
+        batches = _cached_batches(context, module)
+        record_base(context)  # Only now, so that hashing the denoiser and encoding overlap.
 
-    resolve_outlier_layers(context)
-    batches = _cached_batches(context, module)
     makes_files = peers.is_first and CheckpointFiles.are_needed(run)
     files = CheckpointFiles(run, context.model, module) if makes_files else None
     size, host_memory = trained * bytes_per_weight(job.train), fallback.planner.device_spec.host_memory

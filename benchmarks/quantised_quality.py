@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("subject")
     parser.add_argument("--output", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--formats", nargs="+", default=["none", "w8a8"])
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=4)
     arguments = parser.parse_args()
     base, subject, judge = arguments.base, arguments.subject, Judge(arguments.base / MODEL)
 

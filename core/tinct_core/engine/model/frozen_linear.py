@@ -30,7 +30,7 @@ class FrozenLinear(nn.Linear):
         raise NotImplementedError
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = input.flatten(0, -2).to(self._dtype)
+        rows = input.reshape(-1, self.in_features).to(self._dtype)
         bias = None if self.bias is None else self.bias.to(self._dtype)
         output: Tensor
         if torch.compiler.is_compiling():

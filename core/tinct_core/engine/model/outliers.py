@@ -3,6 +3,7 @@
 A token's scale follows its largest channel, so a few outlier channels leave the others only a few of int8's levels.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -54,9 +55,9 @@ def rounding_error(rows: Tensor, weight: Tensor) -> float:
 class _MeasuringLinear(FrozenLinear):
     """Computes as its layer does, and notes the largest errors that int8 would have caused."""
 
-    def __init__(self, layer: QuantizedLinear) -> None:
+    def __init__(self, layer: QuantizedLinear, report: Callable[[], None]) -> None:
         super().__init__(layer, torch.float32)
-        self.layer, self.errors = layer, Errors()
+        self.layer, self.errors, self._report = layer, Errors(), report
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -67,6 +68,7 @@ class _MeasuringLinear(FrozenLinear):
         return super().forward(input if input.requires_grad else input.detach().requires_grad_())
 
     def product(self, rows: Tensor, bias: Tensor | None, *, backward: bool) -> Tensor:
+        self._report()
         weight = self.weight
         if not backward:
             self.errors = self.errors._replace(forward=max(rounding_error(rows, weight.T), self.errors.forward))
@@ -77,13 +79,20 @@ class _MeasuringLinear(FrozenLinear):
         return rows @ weight
 
 
-def measure_errors(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str, Errors]:
+def measure_errors(
+    model: nn.Module, loss: Callable[[], Tensor], advance: Callable[[float], None] = lambda _: None
+) -> dict[str, Errors]:
     """Runs the loss forward and backward, and returns the errors of each `QuantizedLinear`, by its name.
 
-    The model must compute in fp32, and is of no use afterwards.
+    The model must compute in fp32, and is of no use afterwards. `advance` is told the fraction that is done.
     """
-    found = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear))
-    layers = {name: _MeasuringLinear(layer) for name, layer in found}
+    found = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)}
+    products = itertools.count(1)
+
+    def report() -> None:
+        advance(min(1, next(products) / (3 * len(found))))  # Checkpointing runs each forward product twice.
+
+    layers = {name: _MeasuringLinear(layer, report) for name, layer in found.items()}
     for name, layer in layers.items():
         model.set_submodule(name, layer)
     if layers:

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 from tinct_core.engine.model.inference_setup import prepare_for_inference
@@ -56,9 +56,11 @@ def _measure(context: RankContext, inputs: ProbeInputs) -> dict[str, Errors]:
     targets = torch.stack([example.target for example in noised]).to(device)
     timesteps = torch.tensor([example.timestep for example in noised], dtype=torch.float32, device=device)
     conditioning = inputs.conditioning(*views)
-    return measure_errors(
-        nn.ModuleDict(denoisers), lambda: mse_loss(family.predict(latents, timesteps, conditioning), targets)
-    )
+
+    def loss() -> Tensor:
+        return mse_loss(family.predict(latents, timesteps, conditioning), targets)
+
+    return measure_errors(nn.ModuleDict(denoisers), loss, context.reporter.advance)
 
 
 def _outlier_layers(errors: dict[str, Errors]) -> list[str]:

@@ -28,6 +28,7 @@ VARIANTS = {
     "lora": {},
     "offloaded": {"hardware": {"offload_base": True, "gradient_checkpointing": True}},
     "int8": {"model": {"quantize": "int8"}},
+    "w8a8": {"model": {"quantize": "w8a8"}},
     "fp8 offloaded": {"model": {"quantize": "fp8"}, "hardware": {"offload_base": True}},
     "nf4": {"model": {"quantize": "nf4"}},
     "dora": {"method": {"kind": "dora"}, "hardware": {"precision": "fp32"}},
@@ -43,7 +44,7 @@ USUAL = {
     "sd3": "dora",
     "flux1": "fp8 offloaded",
     "flux2-klein": "nf4",
-    "qwen-image": "int8",
+    "qwen-image": "w8a8",
     "z-image": "offloaded",
     "krea2": "full",
 }

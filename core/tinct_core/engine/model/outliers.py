@@ -49,7 +49,8 @@ def rounding_error(rows: Tensor, weight: Tensor) -> float:
     rows = rows / scales  # Each token counts the same, and a small gradient's squares do not underflow.
     largest = rows.square().sum(0).topk(math.ceil(LARGEST_CHANNELS * rows.shape[1])).indices
     errors, sizes = ((each @ weight).norm(dim=1) for each in (values - rows, rows.index_fill(1, largest, 0)))
-    return float(torch.where(errors == 0, 0, errors / sizes).square().sum() / sizes.count_nonzero().clamp(min=1)) ** 0.5
+    squares = torch.where(errors == 0, 0, errors / sizes).square()  # A token that is all zeros does not count.
+    return math.sqrt(squares.sum() / sizes.count_nonzero().clamp(min=1))
 
 
 class _MeasuringLinear(FrozenLinear):

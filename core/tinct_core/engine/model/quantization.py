@@ -116,16 +116,14 @@ def quantize_and_offload(
     *,
     on_host: float,
     keeps_packed: bool = False,
-    lazily: bool = False,
 ) -> None:
     """Replaces the linear layers of the model's blocks with `QuantizedLinear`s that compute on `device` in `dtype`.
 
     The fraction `on_host` of their weights is offloaded, spread evenly so that copying overlaps the other layers' work.
     An offloaded weight that is not quantized stays mapped from its file, so the ranks of a machine share its RAM.
     A weight from a quantized file stays in that format if it is offloaded, and with `keeps_packed` on the device too.
-    With `lazily`, a weight is quantized anew at each use. The values are the same, and no quantized copy takes memory.
     """
-    codec, files, left_to_offload = CODECS["none" if lazily else quantize], MappedFiles(), 0.0
+    codec, files, left_to_offload = CODECS[quantize], MappedFiles(), 0.0
     prefetcher = Prefetcher(device)
     for name in [name for name, layer in model.named_modules() if type(layer) is nn.Linear and is_block_layer(name)]:
         layer: Any = model.get_submodule(name)
@@ -135,7 +133,7 @@ def quantize_and_offload(
         left_to_offload -= offloaded * weight.numel()
         home = "cpu" if offloaded else device
         unpack = codec.unpack
-        if quantize != "none" and not lazily:
+        if quantize != "none":
             packed = tuple(part.to(home) for part in codec.pack(materialize(weight, device)))
         # Verification assigns new values to a weight that trains, so such a weight must remain the parameter.
         elif isinstance(weight, PackedTensor) and (offloaded or keeps_packed) and not weight.requires_grad:
@@ -143,8 +141,6 @@ def quantize_and_offload(
         else:
             smaller = dtype if dtype.itemsize < weight.dtype.itemsize else weight.dtype
             packed = (weight if offloaded else materialize(weight, device, smaller),)
-        if quantize != "none" and lazily:
-            unpack = partial(_unpack_and_quantize, unpack, CODECS[quantize])
         if stored_values(packed[0]) is not stored_values(weight):
             files.release_pages(stored_values(weight))
         model.set_submodule(name, replacement := QuantizedLinear(layer, packed, unpack, device, dtype))
@@ -158,10 +154,6 @@ def use_int8_arithmetic(model: nn.Module, outlier_layers: Collection[str]) -> No
     for name, layer in model.named_modules():
         if isinstance(layer, QuantizedLinear):
             layer.multiplies_in_int8 = name.removesuffix(".base_layer") not in outlier_layers
-
-
-def _unpack_and_quantize(unpack: Unpack, codec: Codec, packed: Parts, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    return codec.round_trip(unpack(packed, shape, torch.float32), dtype)
 
 
 def codec_of(name: str, layer: nn.Module, quantize: str) -> Codec:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tinct_core.engine.model.int8_arithmetic import SMALLEST_SCALE
 
-TILE = {"tile_m": 128, "tile_n": 128, "tile_k": 128, "num_warps": 4, "num_stages": 3}
+TILE = {"tile_m": 128, "tile_n": 128, "tile_k": 128, "num_warps": 8, "num_stages": 3}
 """Its stages fit the 99 KB of shared memory that GeForce cards have."""
 CHANNELS_AT_ONCE = 1024
 TRANSPOSED_AT_ONCE = 128

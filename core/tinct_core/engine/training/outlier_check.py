@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 from tinct_core.engine.model.inference_setup import prepare_for_inference
+from tinct_core.engine.model.noise import Noised
 from tinct_core.engine.model.outliers import Errors, measure_errors
 from tinct_core.engine.parallel.context import RankContext
 from tinct_core.engine.runtime.device import release_memory
@@ -47,7 +48,7 @@ def _measure(context: RankContext, inputs: ProbeInputs) -> dict[str, Errors]:
         denoiser.enable_gradient_checkpointing()
     views, objective = (inputs.views[0], inputs.views[-1]), family.objective(context.run.job.train)
     side = min(side for view in views for side in inputs.latents(view, LATENT_SIDE).shape[1:])
-    noised = []
+    noised: list[Noised] = []
     for view, quantile in zip(views, QUANTILES, strict=True):
         clean = inputs.latents(view, side)
         noise = normal(generator("outliers", len(noised)), clean.shape)

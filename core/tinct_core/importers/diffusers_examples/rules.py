@@ -88,7 +88,7 @@ RULES = Rules(
         "aspect_ratio_buckets": training.OWN_BUCKETS,
         "upcast_before_saving": Automatic("the weights are saved as output.dtype"),
         "bnb_quantization_config_path": Unsupported("that file is not read; set model.quantize to nf4 or int8 by it"),
-        "do_fp8_training": Unsupported("no arithmetic in fp8; model.quantize can store the base in it"),
+        "do_fp8_training": Unsupported("no arithmetic in fp8; set model.quantize to w8a8 for arithmetic in int8"),
         "image_interpolation_mode": Unsupported("Tinct has one resampling filter", off=("lanczos",)),
         "lora_dropout": training.NO_DROPOUT,
         "max_train_samples": Unsupported("every picture is used"),

@@ -1,6 +1,7 @@
 """Sends the engine's log messages to the run's log file and to the console."""
 
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 tqdm.set_lock(threading.RLock())  # Its default lock is a named semaphore, which a rank's sudden exit would leak.
+os.register_at_fork(after_in_child=lambda: logging.getLogger("tinct_core").handlers.clear())  # A fork adds its own.
 
 
 class _Console(logging.Handler):

@@ -158,7 +158,6 @@ def run_rank(attempt: LaunchAttempt, local_rank: int) -> None:
         os._exit(1)
     set_name("tinct-rank")
     warnings.simplefilter("ignore")
-    logging.getLogger("tinct_core").handlers.clear()  # A fork has the launcher's.
     topology, run = attempt.topology, Run(attempt.run)
     attempt.rendezvous.configure_backends(override=topology.machines == 1)
     if topology.torchrun_rank is None:  # torchrun divides the cores between its processes itself.

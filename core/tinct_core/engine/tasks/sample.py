@@ -93,7 +93,8 @@ def _draw_sheet(run: Run, step: int, strengths: list[float], settings: Settings,
 
 def _draw_sheet_apart(run: Run, step: int, strengths: list[float], settings: Settings) -> None:
     """Draws in a process that the kernel ends first if the host runs out of memory, so that the job does not fail."""
-    process = launcher.PROCESSES.Process(target=_sheet_process, args=(run, step, strengths, settings), daemon=True)
+    processes = launcher.rank_processes()
+    process = processes.Process(target=_sheet_process, args=(run, step, strengths, settings), daemon=True)
     process.start()
     try:
         process.join()

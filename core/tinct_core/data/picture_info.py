@@ -69,15 +69,18 @@ def inspect_picture(path: Path) -> PictureInfo | BadPicture:
     except OSError as error:
         return BadPicture(f"cannot be read: {error.strerror}")
     alpha = np.asarray(small.getchannel("A"))
-    on_black = Image.alpha_composite(Image.new("RGBA", small.size, "black"), small).convert("RGB")
+    has_alpha = bool(alpha.min() < 255)
+    on_black = Image.alpha_composite(Image.new("RGBA", small.size, "black"), small) if has_alpha else small
+    on_black = on_black.convert("RGB")
+    channels = np.stack([np.asarray(band) for band in on_black.split()])  # Reducing a last axis of 3 is far slower.
     return PictureInfo(
         sha256=digest,
         size=size,
         look=_perceptual_hash(on_black, size),
-        has_alpha=bool(alpha.min() < 255),
+        has_alpha=has_alpha,
         is_black=on_black.getbbox() is None,
         is_clear=not alpha.any(),
-        is_grey=bool(np.ptp(np.asarray(on_black), axis=2).mean() < 4),
+        is_grey=bool(np.ptp(channels, axis=0).mean() < 4),
     )
 
 

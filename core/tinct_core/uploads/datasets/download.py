@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Mapping
 from itertools import count
+from operator import attrgetter
 from pathlib import Path
 
 from tinct_core.data.archive import MAX_NAME_BYTES, kohya_folder
 from tinct_core.data.captions import Captions, read_captions
-from tinct_core.data.file_names import fold_path
+from tinct_core.data.file_names import fold_path, without_suffix
 from tinct_core.data.listing import CAPTION_SUFFIXES, ORPHAN_MASK, Listing, caption_files
 from tinct_core.data.masks import MASK_LABEL
 from tinct_core.data.pictures import SUFFIXES
@@ -44,16 +45,16 @@ def files_to_download(listing: Listing) -> dict[str, Path | bytes]:
         if mask := listing.masks.get(old):
             contents[new.with_name(new.stem + MASK_LABEL + mask.suffix)] = mask
     contents |= {path: text.encode() for path, text in as_caption_files(texts).items()}
-    return {listing.name(path): contents[path] for path in sorted(contents)}
+    return {listing.name(path): contents[path] for path in sorted(contents, key=attrgetter("parts"))}
 
 
 def _own_stems(captions: Mapping[Path, str], files: Collection[Path]) -> dict[Path, Path]:
     """Returns a numbered name for each picture that would share `NAME.txt` with an earlier one, but not its caption."""
-    taken = {fold_path(path.with_suffix("")) for path in files}
+    taken = {fold_path(without_suffix(path)) for path in files}
     texts: dict[str, str] = {}
     renamed = {}
     for picture, text in captions.items():
-        stems = [fold_path(picture), fold_path(picture.with_suffix(""))]  # a.jpg also reads the file of a.jpg.png.
+        stems = [fold_path(picture), fold_path(without_suffix(picture))]  # a.jpg also reads the file of a.jpg.png.
         if all(texts.get(stem, text) == text for stem in stems):
             texts |= dict.fromkeys(stems, text)
             continue

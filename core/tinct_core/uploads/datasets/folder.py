@@ -71,14 +71,14 @@ class DatasetFolder:
 
     def summary(self) -> Dataset:
         """Returns what dataset.json holds. It takes the lock only if that is damaged, or was stored without a cover."""
-        if "cover" in (stored := self._stored()).model_fields_set:
+        if "cover" in (stored := self.stored()).model_fields_set:
             return stored
         with self.opened() as index:
             return self.summary_of(index)
 
     def summary_of(self, index: DatasetIndex) -> Dataset:
         """Returns the summary of the opened set."""
-        return self._stored().model_copy(update={"pictures": len(index.entries), "cover": index.cover})
+        return self.stored().model_copy(update={"pictures": len(index.entries), "cover": index.cover})
 
     def save(self, dataset: Dataset) -> Dataset:
         write_text(self.path / Dataset.FILE, dataset.model_dump_json())
@@ -87,13 +87,14 @@ class DatasetFolder:
     def _catch_up(self, index: DatasetIndex) -> None:
         """Refreshes the index, and corrects the count and cover in dataset.json, which a crash may have left wrong."""
         index.refresh()
-        stored, actual = self._stored(), self.summary_of(index)
+        stored, actual = self.stored(), self.summary_of(index)
         with suppress(OSError):  # A full disk must neither hide the set, nor fail an edit that is made.
             if actual != stored or "cover" not in stored.model_fields_set:
                 self.save(actual)
         removing.keep_room(self.path, index.listing)
 
-    def _stored(self) -> Dataset:
+    def stored(self) -> Dataset:
+        """Returns what dataset.json holds, which may be out of date."""
         try:
             return Dataset.read_from(self.path)
         except FileNotFoundError:

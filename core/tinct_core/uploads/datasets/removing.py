@@ -102,7 +102,7 @@ def caption_files_of(listing: Listing, leaving: set[Path]) -> set[Path]:
 
     That includes overridden ones, which a later picture of the same name would inherit.
     """
-    names = {fold_path(name) for picture in leaving for name in (picture, picture.with_suffix(""))}
+    names = {fold_path(name) for picture in leaving for name in (str(picture), without_suffix(picture))}
     texts = {*listing.pictures.values(), *(path for path, reason in listing.skipped.items() if reason == ORPHAN)}
     shared = {caption for picture, caption in listing.pictures.items() if picture not in leaving}
     return {path for path in texts - shared if path and fold_path(without_suffix(path)) in names}

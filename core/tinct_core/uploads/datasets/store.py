@@ -131,8 +131,9 @@ class Datasets:
         """With `was`, it refuses to replace any other name than these."""
         if not (name := _clean_name(name)):
             raise Refusal.of("name", "is empty; give one")
-        with (folder := self._folder(id)).opened() as index:
-            dataset = folder.summary_of(index)
+        (folder := self._folder(id)).summary()  # This completes a record that is damaged or has no cover.
+        with folder.locked():
+            dataset = folder.stored()
             if was is not None and dataset.name not in map(str.strip, (name, *was)):
                 raise Conflict(f"the name has meanwhile become “{dataset.name}”")
             return folder.save(dataset.model_copy(update={"name": name}))

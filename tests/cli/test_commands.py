@@ -33,13 +33,6 @@ def test_the_commands_start_without_torch(code):
     assert result.stdout.splitlines()[-1] == "False"
 
 
-def test_the_engine_imports_without_the_service_libraries_or_the_network():
-    block = "import sys; sys.modules.update(dict.fromkeys(['gradio', 'fastapi', 'starlette', 'redis', 'rq']))"
-    no_network = "sys.addaudithook(lambda event, _: event.startswith('socket.getaddr') and __import__('os')._exit(9))"
-    code = f"{block}; {no_network}; import tinct_core.engine.tasks.train"
-    subprocess.run([sys.executable, "-c", code], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)
-
-
 def test_check_describes_the_job_and_writes_previews(bases, photos, tmp_path):
     (photos / "Thumbs.db").touch()
     job = write_job(tmp_path / "job.toml", small_job(bases("sdxl"), "photos"))
@@ -126,6 +119,16 @@ def test_a_failed_run_exits_with_status_1_and_one_sentence(bases, photos, tmp_pa
     assert "Traceback" not in result.stderr
 
 
+ISOLATED_TINCT = """
+import os, sys
+sys.modules.update(dict.fromkeys(["gradio", "fastapi", "starlette", "redis", "rq"]))
+sys.addaudithook(lambda event, arguments: event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1" and os._exit(9))
+from tinct_cli.main import main
+main()
+"""
+"""The command, without the service's libraries. It ends if it looks up any host but the stand-in for the Hub."""
+
+
 def test_a_hub_base_and_vae_download_only_what_is_needed_and_then_work_offline(bases, photos, tmp_path):
     base = shutil.copytree(bases("sd15"), tmp_path / "repository")
     unet = base / "unet" / "diffusion_pytorch_model.safetensors"
@@ -141,7 +144,8 @@ def test_a_hub_base_and_vae_download_only_what_is_needed_and_then_work_offline(b
     with fake_hub({"owner/base": base, "owner/vae": bases("sd2") / "vae"}, tmp_path / "hub") as (online, downloads):
         tinct("check", job, env=online, check=True)
         assert not [file for file in downloads if "safetensors" in file]
-        tinct("train", job, "--output", tmp_path / "run", env=online, check=True)
+        command = [sys.executable, "-c", ISOLATED_TINCT, "train", job, "--output", tmp_path / "run"]
+        subprocess.run(command, env=os.environ | online, check=True)
         for repository, cause in ((GATED, "is gated"), ("owner/typo", "check the spelling")):
             result = tinct("check", write_job(tmp_path / "bad.toml", small_job(repository, photos)), env=online)
             assert (result.returncode, cause in result.stderr) == (2, True)

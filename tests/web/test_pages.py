@@ -2,13 +2,14 @@
 
 import json
 import re
+import signal
 import tomllib
 
 import pytest
 from diffusers import DiffusionPipeline
 from playwright.sync_api import expect
 
-from tests.service import upload
+from tests.service import send, upload
 from tests.support import wait_for, write_photos
 from tests.web.support import box, drop, press, set_option, wait_until_kept
 
@@ -48,10 +49,10 @@ def test_from_signing_in_to_a_lora_that_diffusers_loads(page, server, bases, tmp
     expect(page.locator("#plan")).to_contain_text(f"caption is “sks toy, {MARKUP}”")
     expect(page.locator("#plan")).to_contain_text("On the CPU it runs in fp32")
     page.get_by_role("button", name="Advanced settings").click()
-    set_option(page, "Training", "train.steps", "150")
+    set_option(page, "Training", "train.steps", "60")
     page.get_by_label("train.batch_size").fill("1")
     set_option(page, "Previews", "samples.steps", "1")
-    page.get_by_label("samples.every").fill("75")
+    page.get_by_label("samples.every").fill("30")
     set_option(page, "Output", "name", MARKUP)
     press(page, "Start training")
     id, job = submitted(page, server)
@@ -59,10 +60,13 @@ def test_from_signing_in_to_a_lora_that_diffusers_loads(page, server, bases, tmp
 
     status = page.locator("#status")
     server.wait_for_step(id, 1)
+    send(engines := server.running("tinct-engine"), signal.SIGSTOP)  # Or it might finish before the press.
     press(page, "Pause")
+    wait_for(lambda: server.job(id)["stage"] == "pausing")
+    send(engines, signal.SIGCONT)
     expect(status.locator("h1")).to_have_text(f"{MARKUP} paused")
     page.reload()
-    expect(status).to_contain_text(f"Step {server.job(id)['step']} of 150")
+    expect(status).to_contain_text(f"Step {server.job(id)['step']} of 60")
     press(page, "Resume")
     expect(status.locator(".badge")).to_have_text("succeeded", **TRAINING)
     expect(page.locator("#previews img")).to_have_count(9)

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 import pytest
 
 from tests.service import on_two_cores, sharing_warm_engine
-from tests.support import TINCT, small_job
+from tests.support import TINCT, merged, small_job
 from tinct_core.config.job_file import parse_job
 from tinct_core.system.files import sha256
 
 
 @pytest.fixture
 def unbroken(tmp_path, settings, monkeypatch):
-    """`unbroken(job)` trains the job in one go, and returns a check that a run folder has the same result."""
+    """`unbroken(job)` trains the job with no checkpoints, and returns a check that a run folder has its result."""
     import torch
 
     from tests.engine import ranks
@@ -32,6 +32,7 @@ def unbroken(tmp_path, settings, monkeypatch):
 
     def train(job):
         folder = tmp_path / f"unbroken-{len(list(tmp_path.iterdir()))}"
+        job = merged(job, {"train": {"checkpoint_every": 10**6}})
         with open_run(parse_job(job), folder, FileAccess(settings, submitted=False)) as (run, _):
             execute(run, settings)
         return lambda other: result(other) == result(folder)

@@ -4,24 +4,20 @@ uv run python -m benchmarks.pages
 """
 
 import io
-import json
-import os
-import random
 import shutil
 import threading
 import time
 
 from playwright.sync_api import Browser, Page, sync_playwright
 
+from benchmarks.interfaces_home import PROMPTS, lengthen, metrics_line
 from benchmarks.service import spread, tiny_service
 from tests.service import Server
 from tests.support import picture
 from tests.web.conftest import QUIET
 from tinct_core.queue.job_store import SubmittedRun
-from tinct_core.runs.likeness import Likeness
-from tinct_core.runs.run import Report
 
-STEPS, PROMPTS, PREVIEWS, PICTURES = 100_000, 4, 500, 5000
+STEPS, PREVIEWS, PICTURES = 100_000, 500, 5000
 WATCH = """() => new Promise((done) => {
     let longest = 0, last = performance.now();
     const tick = () => { longest = Math.max(longest, performance.now() - last); last = performance.now(); };
@@ -30,28 +26,12 @@ WATCH = """() => new Promise((done) => {
 })"""
 
 
-def metrics_line(step: int) -> str:
-    row = {"step": step, "loss": random.random(), "lr": 1e-4, "seconds": 0.5, "grad_norm": 0.1, "memory": 2**33}
-    return json.dumps(row) + "\n"
-
-
 def long_run(server: Server, job: dict[str, object]) -> SubmittedRun:
     run = SubmittedRun(
         server.home / "runs" / server.submit(job | {"samples": {"prompts": ["a"] * PROMPTS, "steps": 1}})
     )
     server.wait_until_ended(run.id)
-    with run.changing_state() as state:
-        state.steps = STEPS
-    run.metrics_file.write_text("".join(map(metrics_line, range(1, STEPS + 1))))
-    shutil.rmtree(run.samples)
-    run.samples.mkdir()
-    picture(1024, 1024).save(first := run.path / "preview.png")
-    steps = range(0, STEPS, STEPS * PROMPTS // PREVIEWS)
-    for step in steps:
-        for prompt in range(PROMPTS):
-            os.link(first, run.samples / f"step-{step:06d}-{prompt:02d}.png")
-    scores = [Likeness(step=step, score=step / STEPS, copying=step / STEPS) for step in steps]
-    run.write(run.read(Report).model_copy(update={"likeness": scores, "likeness_error": None}))
+    lengthen(run, STEPS, PREVIEWS)
     return run
 
 

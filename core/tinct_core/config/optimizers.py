@@ -57,6 +57,14 @@ def bytes_per_weight(train: Train, *, in_fp32: bool = False) -> int:
     return entry.checkpoint_bytes - 4 * entry.float_tensors + itemsize * float_tensors(train)
 
 
+def computes_on_bf16(precision: Precision, *, is_gpu: bool) -> bool:
+    """Tells whether a model can compute on bf16 weights. If not, fp32 tensors hold their values.
+
+    fp32 has no autocast, and a CPU's autocast to fp16 refuses to join a bf16 tensor with another.
+    """
+    return precision == "bf16" or (precision == "fp16" and is_gpu)
+
+
 def has_update_kernel(job: Job) -> bool:
     """Tells whether a compiled plan also compiles the update of the job's bf16 weights."""
     train = job.train

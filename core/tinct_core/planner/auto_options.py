@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from tinct_core.config.job import Job
 from tinct_core.config.overrides import changed_job
 from tinct_core.planner.devices import DeviceSpec
-from tinct_core.planner.execution_plan import Footprint
-from tinct_core.planner.forecast import footprints
 from tinct_core.planner.known_gpus import described_device
 from tinct_core.planner.preview_budget import affordable_previews
 from tinct_core.planner.quantization import choose_quantization
@@ -56,9 +54,9 @@ def left_open(job: Job, request: Job) -> Job:
     return changed_job(job, tables) if tables else job
 
 
-def possible_footprints(job: Job, workload: Workload) -> tuple[Footprint, ...]:
-    """Returns the footprints by which a job is placed. With a format at `auto`, it may go where any format fits."""
+def possible_workloads(job: Job, workload: Workload) -> list[Workload]:
+    """Returns what the job may yet become. With a format at `auto`, it may be placed where any format fits."""
     if job.train.weights == "auto" and allows_bf16_weights(workload):
-        return footprints(workload, workload.changed(train={"weights": "bf16"}))
+        return [workload, workload.changed(train={"weights": "bf16"})]
     is_open = job.model.quantize == "auto" and not workload.is_full_fine_tune
-    return footprints(workload, *(workload.changed(model={"quantize": name}) for name in ("int8", "nf4") if is_open))
+    return [workload, *(workload.changed(model={"quantize": name}) for name in ("int8", "nf4") if is_open)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
-from tinct_core.config.optimizers import OPTIMIZERS, PIECE_WEIGHTS, bytes_per_weight, float_tensors
+from tinct_core.config.optimizers import OPTIMIZERS, PIECE_WEIGHTS, bytes_per_weight, computes_on_bf16, float_tensors
 from tinct_core.config.values import Precision
 from tinct_core.models.profile import Block, InputSize, Layer, Mode
 from tinct_core.planner.adapters import fuses_adapters, saved_values, saved_weights
@@ -47,7 +47,8 @@ class MemoryModel:
         half: Mode = "full half" if workload.is_full_fine_tune else "lora half"
         fp32: Mode = "full fp32" if workload.is_full_fine_tune else "lora fp32"
         self._mode = fp32 if precision == "fp32" else half
-        self._bf16_share = self._share_in_bf16() if workload.job.train.weights == "bf16" and precision != "fp32" else 0
+        in_bf16 = workload.job.train.weights == "bf16" and computes_on_bf16(precision, is_gpu=device_spec.is_gpu)
+        self._bf16_share = self._share_in_bf16() if in_bf16 else 0
         self._casts_weights = precision == "fp16" or (precision == "bf16" and not self._bf16_share)
         self._state_bytes = self._bytes_with_state()
         self._activations = workload.block_sum(self._block_activations)

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from tinct_core.config.job import Job
 from tinct_core.config.job_file import job_toml, stored_job
-from tinct_core.planner.auto_options import possible_footprints, resolve_auto_options
+from tinct_core.planner.auto_options import possible_workloads, resolve_auto_options
 from tinct_core.planner.devices import DeviceSpec
 from tinct_core.planner.disk import estimate_disk_need
+from tinct_core.planner.forecast import footprints
 from tinct_core.planner.workload import Workload
 from tinct_core.queue.job_index import UNREADABLE, JobIndex, log_change, parse_state
 from tinct_core.queue.names import ENDED, ID, TASK
@@ -30,8 +31,9 @@ __all__ = ["UNREADABLE", "JobStore", "SubmittedRun", "requirements_of", "subject
 
 def requirements_of(job: Job, workload: Workload, checkpoints: Collection[int] = ()) -> Requirements:
     """Returns what the job needs in order to start, given the steps of the checkpoints that it has."""
-    disk = estimate_disk_need(workload, checkpoints)
-    return Requirements.of(job.hardware, possible_footprints(job, workload), disk)
+    workloads = possible_workloads(job, workload)
+    disk = min(estimate_disk_need(possible, checkpoints) for possible in workloads)
+    return Requirements.of(job.hardware, footprints(*workloads), disk)
 
 
 class SubmittedRun(Run):

@@ -9,9 +9,10 @@ from tests.engine.ranks import before
 from tests.engine.weights import column, identical, relative_error, weights
 from tests.support import cases, merged, usually
 from tinct_core.engine.checkpoint.state import latest_checkpoint
-from tinct_core.engine.optim import piecewise
+from tinct_core.engine.optim import compiled_adamw, piecewise
 from tinct_core.engine.optim.piecewise import PiecewiseUpdates
 from tinct_core.engine.parallel.fused_backward import FusedBackward
+from tinct_core.engine.speed import compiling
 from tinct_core.engine.tasks import train as train_task
 from tinct_core.families.catalog import FAMILIES
 from tinct_core.runs.run import Report
@@ -34,11 +35,14 @@ def saved(run):
 @pytest.mark.export(True)
 @pytest.mark.parametrize(
     ("family", "kind", "precision"),
-    cases(
-        [(family, "full", precision) for family in FAMILIES for precision in ("bf16", "fp16")]
-        + [("sd15", kind, "bf16") for kind in ("lora", "dora", "loha", "lokr")],
-        lambda *case: case == ("sd15", "full", "bf16"),
-    ),
+    [
+        *cases(
+            [(family, "full", precision) for family in FAMILIES for precision in ("bf16", "fp16")]
+            + [("sd15", kind, "bf16") for kind in ("lora", "dora", "loha", "lokr")],
+            lambda *case: case == ("sd15", "full", "bf16"),
+        ),
+        pytest.param("chroma", "full", "fp16", marks=pytest.mark.gpu, id="gpu"),
+    ],
 )
 def test_a_run_in_bf16_draws_previews_and_gives_a_verified_file(train, family, kind, precision):
     changes = {
@@ -79,6 +83,17 @@ def test_a_fused_step_is_the_plain_one_and_resumes_exactly(train, reference, cha
     assert identical(saved(resumed), saved(plain))
     assert column(fused, "grad_norm") == column(plain, "grad_norm")
     assert min(column(plain, "grad_norm")) > 0.01
+
+
+@pytest.mark.exhaustive
+def test_a_fused_step_learns_what_the_plain_one_does_when_compiled(train, reference, monkeypatch):
+    expected, updates = reference(FULL), []
+    for module in (compiling, compiled_adamw):
+        monkeypatch.setattr(module, "BACKEND", "aot_eager")
+    before(compiled_adamw.CompiledAdamW, "update", lambda kernel, *_: updates.append(kernel), monkeypatch.setattr)
+    run = train(**merged(FULL, {"hardware": {"fused_backward": True, "compile": True}}))
+    assert (run.read(Report).compile, updates[-1]._has_failed) == (True, False)
+    assert relative_error(run, expected) < 0.1
 
 
 def test_a_fused_step_over_two_micro_batches_never_holds_many_gradients(train, monkeypatch):

@@ -42,10 +42,12 @@ class CompiledAdamW:
         self._optimizer, self._has_failed = optimizer, False
         self._kernel = torch.compile(_adamw, backend=BACKEND, dynamic=True, fullgraph=True)
 
+    @torch.no_grad()
     def update(self, parameter: Tensor, group: dict[str, Any], factor: Tensor | float | None, window: Tensor) -> bool:
         """Updates the parameter. Returns false instead if torch has yet to make its state, or if compiling failed."""
         if self._has_failed or not (state := self._optimizer.state.get(parameter)):
             return False
+        assert parameter.grad is not None
         beta1, beta2 = group["betas"]
         numbers = (group["lr"], beta1, beta2, 1 - beta1, 1 - beta2, group["eps"], group["weight_decay"])
         if not isinstance(factor, Tensor):

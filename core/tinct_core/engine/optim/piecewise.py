@@ -29,7 +29,7 @@ class PiecewiseUpdates:
     """
 
     def __init__(self, optimizer: Optimizer, parameters: Mapping[str, Tensor], in_bf16: Collection[str], seed: int):
-        """`in_bf16` names the parameters whose values are bf16 numbers. Without autocast, fp32 tensors hold them."""
+        """`in_bf16` names the parameters whose values are bf16 numbers. fp32 tensors may hold those values."""
         self._optimizer, self._parameters, self._in_bf16, self._seed = optimizer, parameters, in_bf16, seed
         self._groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
         self.compiled: CompiledAdamW | None = None
@@ -41,20 +41,23 @@ class PiecewiseUpdates:
 
         They are multiplied by `factor` first. All named parameters have been updated when the block ends.
         """
-        piece: dict[str, int] = {}
+        piece: list[str] = []
+        size = 0
 
-        @torch.no_grad()
         def update(name: str) -> None:
+            nonlocal size
             parameter = self._parameters[name]
             if self.compiled and name in self._in_bf16:
                 window = random_window(self._seed, step, name, parameter.device)
                 if self.compiled.update(parameter, self._groups[parameter], factor, window):
                     parameter.grad = None
                     return
-            if sum(piece.values()) + parameter.numel() > PIECE_WEIGHTS:
+            if size + parameter.numel() > PIECE_WEIGHTS:
                 self._update(piece, step, factor)
                 piece.clear()
-            piece[name] = parameter.numel()
+                size = 0
+            piece.append(name)
+            size += parameter.numel()
 
         yield update
         self._update(piece, step, factor)
@@ -65,7 +68,7 @@ class PiecewiseUpdates:
             return
         optimizer, pieces = self._optimizer, {name: self._in_fp32(self._parameters[name]) for name in names}
         if factor is not None:
-            torch._foreach_mul_([copy.grad for copy in pieces.values()], factor)  # type: ignore[arg-type]
+            torch._foreach_mul_([copy.grad for copy in pieces.values()], factor)  # type: ignore[misc]
         whole = [group["params"] for group in optimizer.param_groups]
         for group in optimizer.param_groups:
             group["params"] = [copy for name, copy in pieces.items() if self._groups[self._parameters[name]] is group]
@@ -73,13 +76,15 @@ class PiecewiseUpdates:
         for group, parameters in zip(optimizer.param_groups, whole, strict=True):
             group["params"] = parameters
         for name, copy in pieces.items():
-            copy.grad, state = None, optimizer.state.pop(copy)
+            copy.grad, state = None, optimizer.state.pop(copy, {})
             if name in self._in_bf16:
                 self._round_back(name, step, copy, state)
             optimizer.state[self._parameters[name]] = state
 
     def _in_fp32(self, parameter: Tensor) -> Tensor:
-        """Returns a stand-in for the parameter that takes over its gradient and state. Only bf16 tensors are copied."""
+        """Returns the parameter if it is fp32, and else a copy that takes over its gradient and its state."""
+        if parameter.dtype == torch.float32:
+            return parameter
         assert parameter.grad is not None
         copy = parameter.detach().float()
         copy.grad, parameter.grad = parameter.grad.float(), None

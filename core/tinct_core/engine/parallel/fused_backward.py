@@ -82,7 +82,7 @@ class FusedBackward(SingleDevice):
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(on_gradient, name)))
             torch.autograd.backward(losses)
         assert len(norms) == len(self._parameters), unused_error(min(self._parameters.keys() - norms.keys()))
-        return torch.stack([norms[name] for name in self._parameters]).norm()
+        return self._total([norms[name] for name in self._parameters])
 
 
 def _interleave(losses: Sequence[Tensor]) -> None:

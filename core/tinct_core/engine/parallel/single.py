@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tinct_core.config.job import Job
+from tinct_core.config.optimizers import computes_on_bf16
 from tinct_core.engine.checkpoint.state import Checkpoint
 from tinct_core.engine.model.batch import Batch
 from tinct_core.engine.model.training_module import TrainingModule
@@ -44,8 +45,8 @@ class SingleDevice:
         in_bf16 = {parameter for name, parameter in module.trainable().items() if name in self._in_bf16}
         if in_bf16:
             module.to_device(module, torch.bfloat16, skip=lambda parameter: parameter not in in_bf16)
-        # Without autocast, bf16 tensors could not be computed with, so fp32 ones hold the same values.
-        module.to_device(module, skip=lambda parameter: parameter in in_bf16 and module.device.precision != "fp32")
+        stays = computes_on_bf16(module.device.precision, is_gpu=module.device.torch_device.type == "cuda")
+        module.to_device(module, skip=lambda parameter: stays and parameter in in_bf16)
         return module
 
     def _stored_state(self, checkpoint: Checkpoint) -> Iterator[tuple[str, str, Tensor]]:
@@ -62,11 +63,15 @@ class SingleDevice:
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         """Returns the L2 norm of the whole gradient, given this rank's parts of it."""
-        return torch.stack(self._norms(gradients)).norm()
+        return self._total(self._norms(gradients))
 
     def _norms(self, gradients: list[Tensor]) -> Sequence[Tensor]:
         """Returns each gradient's L2 norm, in fp32 whatever its dtype."""
         return torch._foreach_norm(gradients, 2, torch.float32)
+
+    def _total(self, norms: Sequence[Tensor]) -> Tensor:
+        total: Tensor = torch.linalg.vector_norm(torch.stack(list(norms)))
+        return total
 
     def _has_overflowed(self, norm: Tensor) -> bool:
         """Only fp16 goes on after an overflow, so only there must the host wait for the norm."""

@@ -301,7 +301,7 @@ def test_each_status_is_listed():
         (f"{LORA} --config_file gone", "--config_file"),
         (f"{LORA} --sample_prompts gone.txt --sample_at_first", "--sample_prompts"),
         (f"{LORA} --resolution 512,768", "--resolution"),
-        (f"{FULL} --optimizer_type=Adafactor --deepspeed", "--deepspeed"),
+        (f"{FULL} --optimizer_type=Prodigy --deepspeed", "--deepspeed"),
         (f"{FULL} --stop_text_encoder_training 100", "--stop_text_encoder_training"),
         (launch("--multi_gpu", LORA), "--multi_gpu"),
         (GUI_LORA | {"lr_scheduler": "cosine", "lr_warmup": 10}, "lr_warmup"),

@@ -123,6 +123,7 @@ def test_the_plan_and_each_smaller_one_after_an_oom_obey_the_job(seed):
             {"method": {"rank": 128}, "train": {"optimizer": "prodigy"}, "hardware": {"precision": "fp32"}},
             5.59,
         ),
+        ("sd15", 384, {"method": {"kind": "dora"}}, 3.53),
         ("sd15", 256, {"method": {"kind": "full"}, "train": {"optimizer": "lion"}}, 11.49),
         ("sd15", 576, {"method": {"rank": 64, "conv_rank": 32}, "train": {"ema_decay": 0.99}}, 4.83),
         ("sdxl", 512, {"method": {"targets": "attention"}}, 7.69),

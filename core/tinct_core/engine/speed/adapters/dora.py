@@ -53,7 +53,8 @@ class DoraMixin(LoraMixin):
         scale = self.scaling["default"]
         with torch.autocast(up.device.type, enabled=False):
             terms = torch.addmm(base_down, up, down @ down.T, beta=2 * scale, alpha=scale**2)
-        return (self._squared_norms + (terms * up).sum(1)).clamp(min=LEAST_SQUARED_NORM).rsqrt()
+        squares: Tensor = self._squared_norms + (terms * up).sum(1)
+        return squares.clamp(min=LEAST_SQUARED_NORM).rsqrt()
 
 
 class FusedDora(DoraMixin, lora.Linear):  # type: ignore[misc]

@@ -38,7 +38,7 @@ def main() -> None:
                 likeness = evaluation.likeness()
             loss = fmean(row["loss"] for row in list(run.metrics())[-100:])
             results.append((len(run.manifest.outlier_layers or ()), loss, likeness))
-        cells = map(spread, zip(*results, strict=True), (".0f", ".4f", ".3f"))
+        cells = map(spread, zip(*results, strict=True), (".0f", ".3f", ".2f"))
         print(f"| `{quantize}` | {' | '.join(cells)} |", flush=True)
 
 

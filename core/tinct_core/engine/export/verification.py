@@ -31,7 +31,7 @@ TOLERANCE = 0.01
 ROUNDING = 16 * torch.finfo(torch.float32).eps
 """The error that always passes, as a fraction of the output. It allows for the same sums in another order."""
 WORKING_BYTES = 3 * 2**30
-"""The VRAM that the probe leaves for adapters and for one layer in fp32, with the copies that a DoRA makes of it."""
+"""The VRAM that the probe leaves for its activations and for one layer in fp32, with the copies that a DoRA makes of it."""
 
 
 class _Reference:
@@ -44,8 +44,9 @@ class _Reference:
         self.required_keys = [format.required_keys(module) for format in formats]
         roundings = [format.rounding(module) for format in formats]
         self.probe = Probe(first, 1 + len({None, *roundings}) + len(formats), advance)
-        is_base_reused = device.type == "cuda" and not first.run.job.method.is_full
-        first.ready(module.family, SpareMemory(max(0, free_memory(device) - WORKING_BYTES) if is_base_reused else 0))
+        first.ready(module.family, spare := SpareMemory())
+        if device.type == "cuda" and not first.run.job.method.is_full:  # A full fine-tune's passes share no weights.
+            spare.size = max(0, free_memory(device) - WORKING_BYTES)
         set_weight = weight_setter(module, device)
 
         def probe_with(new_weights: Iterable[tuple[str, Tensor]]) -> Outputs:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from tinct_core.config.job import SHEET_PROMPTS
 from tinct_core.families.entry import Sampling
+from tinct_core.planner.disk import weights_of_an_export
 from tinct_core.planner.execution_plan import ExecutionPlan
 from tinct_core.planner.search import Planner
 from tinct_core.planner.step_time import StepTimeModel
@@ -16,7 +17,8 @@ SECONDS_TO_START = 10
 DISK_BYTES_A_SECOND = 1e9
 FLOPS_TO_ENCODE_A_PIXEL, FLOPS_TO_DECODE_A_PIXEL = 4.3e6, 9.6e6
 """These are of Stable Diffusion's VAE. The other families' VAEs are of about its size."""
-PASSES_TO_VERIFY = 4
+PASSES_TO_VERIFY, TOKENS_TO_VERIFY = 4, 80
+"""About so many tokens of the probe go through each weight."""
 VALIDATION_TIMESTEPS = 5
 SECONDS_TO_SCORE = 0.2
 """What the scorers take for a preview, on a few CPU cores."""
@@ -59,9 +61,19 @@ class Timeline:
             "compiling": step_time.compile_seconds(plan),
             "training": workload.steps * step_time.step_seconds(plan),
             "validation": validations * validating / ranks,
-            # The base is read for the trained weights, and again for the exported file.
-            "export": 2 * reading + step_time.inference_seconds(plan, 1, PASSES_TO_VERIFY),
+            "export": self._seconds_to_export(),
         }
+
+    def _seconds_to_export(self) -> float:
+        """Verification reads the base for the trained weights and again for the file, and runs it on a few tokens."""
+        workload, job = self._workload, self._workload.job
+        moved = 2 * 2 * workload.weights
+        if workload.is_full_fine_tune:  # The checkpoint is read for each use, and the export is written and read.
+            others = workload.preparation.encoder_weights
+            exported = weights_of_an_export(job, workload.family, denoiser=workload.denoiser.weights, others=others)
+            moved += 2 * 2 * exported + 2 * 4 * workload.weights
+        flops = PASSES_TO_VERIFY * 2 * workload.weights * TOKENS_TO_VERIFY
+        return moved / DISK_BYTES_A_SECOND + self._step_time.compute_seconds(flops, "fp32")
 
     def seconds_of_a_round(self, size: tuple[int, int], sampling: Sampling) -> float:
         """Predicts the time to draw and score one round of previews, with those of the class prompts."""

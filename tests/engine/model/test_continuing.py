@@ -61,7 +61,7 @@ def test_a_fused_layer_is_exported_split_and_the_job_adds_layers_of_its_own_rank
     layers = {key: ((2, 32), 7 * 32, 1), clip: ((2, TEXT_WIDTH), TEXT_WIDTH, 1)}
     layers["lora_unet_final_layer_linear"] = ((2, 32), 24, 1)  # diffusers' `proj_out`, as in each single block.
     file = random_lora(tmp_path / "a.safetensors", layers)
-    method = {"start_from": file, "rank": 8, "targets": "attention"}
+    method = {"start_from": file, "rank": 8, "targets": "attention", "rank_stabilized": True}
     exported = adapter(train("flux1", method=method, train={"steps": 1} | BARELY, output={"dtype": "fp32"}))
     block = "transformer.single_transformer_blocks.0"
     pieces = [
@@ -70,6 +70,8 @@ def test_a_fused_layer_is_exported_split_and_the_job_adds_layers_of_its_own_rank
     torch.testing.assert_close(torch.cat(pieces), change_in(load_file(file), key), atol=1e-5, rtol=0)
     assert len(exported["transformer.transformer_blocks.0.attn.to_q.lora_A.weight"]) == 8
     assert f"{block}.proj_out.lora_A.weight" not in exported
+    [row] = [line for line in (train.run.output / "README.md").read_text().splitlines() if "stabilized" in line]
+    assert row.startswith("| New layers")
 
 
 def test_one_alpha_for_several_ranks_is_exported_and_a_bundled_embedding_is_named(

@@ -31,7 +31,7 @@ TOLERANCE = 0.01
 ROUNDING = 16 * torch.finfo(torch.float32).eps
 """The error that always passes, as a fraction of the output. It allows for the same sums in another order."""
 WORKING_BYTES = 3 * 2**30
-"""The VRAM that the probe leaves for its activations and for one layer in fp32, with the copies that a DoRA makes of it."""
+"""The VRAM that the probe leaves for its activations, and for one layer in fp32 with the copies that a DoRA makes."""
 
 
 class _Reference:

@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from tinct_core.config.values import Precision
 from tinct_core.engine.data.cache import TextCache
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.export.streaming import streamed_layers
@@ -79,7 +81,7 @@ def _cached_text(format: Format, captions: list[str]) -> Conditioning:
     run, model = format.run, format.model
     if not model.cache or format.holds_frozen_encoders:  # The export's own must be compared with exact ones.
         return {}
-    device = replace(format.device, precision=run.read(Report).precision or format.device.precision)
+    device = replace(format.device, precision=cast(Precision, run.read(Report).precision or format.device.precision))
     context = RankContext(run, model.cache, model, device, Peers(), Reporter(run, silent=True), FallbackLimits())
     try:
         text = TextCache(context, cached_encoders(run)).get(captions)

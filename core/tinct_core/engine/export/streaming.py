@@ -54,7 +54,7 @@ class StreamedLayer(nn.Module):
         return self._codec.round_trip(_to_fp32(stored, self._device))
 
 
-class _StreamedLinear(StreamedLayer, nn.Linear):  # type: ignore[misc]
+class _StreamedLinear(StreamedLayer, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         input = input.float()
         if self._device.type != "cpu" or self.stored.numel() <= WEIGHTS_AT_ONCE_ON_A_CPU:
@@ -64,11 +64,11 @@ class _StreamedLinear(StreamedLayer, nn.Linear):  # type: ignore[misc]
         return output if self.bias is None else output.add_(self.bias)
 
 
-class _StreamedConv2d(StreamedLayer, nn.Conv2d):  # type: ignore[misc]
+class _StreamedConv2d(StreamedLayer, nn.Conv2d):  # type: ignore[override]
     pass
 
 
-class _StreamedEmbedding(StreamedLayer, nn.Embedding):  # type: ignore[misc]
+class _StreamedEmbedding(StreamedLayer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         """Reads only the rows that are asked for. A language model's table would take 2 GB."""
         rows, positions = input.unique(return_inverse=True)

@@ -5,7 +5,7 @@ import hashlib
 from tinct_core.config.dotted_names import options_of
 from tinct_core.config.paths import path_mark
 from tinct_core.engine.parallel.context import RankContext
-from tinct_core.planner.disk import DiskShortage, disk_need
+from tinct_core.planner.disk import DiskShortage, disk_need, weights_of_an_export
 from tinct_core.runs.model_files import delivered_steps
 from tinct_core.runs.run import BaseFingerprint, Run
 from tinct_core.system.errors import Problem, Refusal, refuse_if_any
@@ -30,10 +30,10 @@ def check_disk(context: RankContext, trained_weights: int) -> None:
     run, model, job = context.run, context.model, context.run.job
     export_weights = 0
     if job.method.is_full:
-        # A UNet family can be exported twice: as a diffusers folder and as a single file.
-        copies = 2 if job.output.single_file and not model.base.entry.flow else 1
-        components = model.base.entry.weighted_components
-        export_weights = copies * sum(size for name in components for size, _ in model.stored_tensors(name))
+        entry = model.base.entry
+        sizes = {name: sum(size for size, _ in model.stored_tensors(name)) for name in entry.weighted_components}
+        denoiser = sum(sizes.pop(name) for name in entry.denoisers)
+        export_weights = weights_of_an_export(job, entry, denoiser=denoiser, others=sum(sizes.values()))
     saved = run.checkpoint_folders()
     spared = len(saved.keys() & delivered_steps(run))
     need = disk_need(

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.support import cases
 from tinct_core.engine.optim import piecewise
 from tinct_core.engine.parallel.fused_backward import FusedBackward
 from tinct_core.engine.tasks.self_test.__main__ import run_trial
@@ -14,11 +13,9 @@ FAULTS = {
 }
 
 
-# That they pass is also part of the whole self-test's test.
-@pytest.mark.parametrize(
-    ("trial", "status"),
-    cases([(trial, status) for trial in FAULTS for status in ("passed", "failed")], lambda _, end: end == "failed"),
-)
+@pytest.mark.exhaustive  # The whole self-test's test shows that they pass.
+@pytest.mark.parametrize("status", ["passed", "failed"])
+@pytest.mark.parametrize("trial", FAULTS)
 def test_a_trial_passes_unless_a_fault_is_planted(trial, status, tmp_path, monkeypatch):
     save_small_base(tmp_path / "base")
     save_pictures(tmp_path / "pictures")

@@ -13,7 +13,8 @@ from tinct_core.planner.step_time import StepTimeModel
 
 Stage = Literal["loading", "class pictures", "encoding", "compiling", "training", "validation", "previews", "export"]
 
-SECONDS_TO_START = 10
+SECONDS_TO_START = 4
+"""Forking the warm engine, starting CUDA and building the models. The libraries are imported beforehand."""
 DISK_BYTES_A_SECOND = 1e9
 FLOPS_TO_ENCODE_A_PIXEL, FLOPS_TO_DECODE_A_PIXEL = 4.3e6, 9.6e6
 """These are of Stable Diffusion's VAE. The other families' VAEs are of about its size."""

@@ -203,7 +203,7 @@ def print_table(watches: dict[str, Stopwatch]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2, help="how often the routes are called")
+    parser.add_argument("--rounds", type=int, default=1, help="how often the routes are called")
     parser.add_argument("--only", choices=["small", "large"])
     parser.add_argument("--commands", action=argparse.BooleanOptionalAction, default=True)
     options, watches = parser.parse_args(), {}

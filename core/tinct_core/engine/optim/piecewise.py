@@ -68,7 +68,7 @@ class PiecewiseUpdates:
             return
         optimizer, pieces = self._optimizer, {name: self._in_fp32(self._parameters[name]) for name in names}
         if factor is not None:
-            torch._foreach_mul_([copy.grad for copy in pieces.values()], factor)  # type: ignore[misc]
+            torch._foreach_mul_([copy.grad for copy in pieces.values()], factor)  # type: ignore[misc, arg-type]
         whole = [group["params"] for group in optimizer.param_groups]
         for group in optimizer.param_groups:
             group["params"] = [copy for name, copy in pieces.items() if self._groups[self._parameters[name]] is group]

@@ -12,11 +12,11 @@ from torch.nn.functional import linear
 
 from tinct_core.engine.model.fusing import Fusable
 
-WEIGHTS_IN_CACHE = 2**17
+WEIGHTS_IN_CACHE = 2**18
 """How many weights a CPU dequantizes at once, so that the steps in between stay in its cache."""
-WEIGHTS_IN_A_TILE = 2**21
+WEIGHTS_IN_A_TILE = 2**22
 """How many weights a CPU multiplies by at once. A whole layer would have to be faulted in at each use."""
-FEWEST_COLUMNS_IN_A_TILE = 512
+FEWEST_COLUMNS_IN_A_TILE = 1024
 
 
 def pack_rows(dtype: torch.dtype, largest: float, weight: Tensor) -> tuple[Tensor, Tensor]:

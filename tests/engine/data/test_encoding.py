@@ -24,7 +24,7 @@ def test_a_latent_does_not_depend_on_its_batch_which_is_halved_if_it_does_not_fi
     def latents(pixels):
         shutil.rmtree(folder := settings.folder("cache") / "latents", ignore_errors=True)
         monkeypatch.setitem(cache.PIXELS_AT_ONCE, device, pixels)
-        train(train={"steps": 1, "batch_size": 5})
+        train("flux1", train={"steps": 1, "batch_size": 5})  # A UNet on a GPU would first encode some for its probe.
         return {path.name: load_file(path) for path in folder.glob("*.safetensors")}
 
     def fit(family, pixels):

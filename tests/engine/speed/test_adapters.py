@@ -16,10 +16,11 @@ from tests.support import usually
 from tinct_core.config.job import Method
 from tinct_core.engine.model.adapters.kinds import MAGNITUDE, Shape, add_adapters, matrices
 from tinct_core.engine.model.quantization import quantize_and_offload
-from tinct_core.engine.speed.adapters import loha
+from tinct_core.engine.runtime.device import ComputeDevice
+from tinct_core.engine.speed.adapters import dora, loha
 from tinct_core.engine.speed.adapters.fusing import fuse_adapters
 from tinct_core.engine.speed.cuda_graphs import Recorder
-from tinct_core.engine.tasks.self_test.adapters import try_fused_adapters
+from tinct_core.engine.tasks.self_test import adapters as trial
 from tinct_core.models.adapters import kronecker_groups
 from tinct_core.models.profile import Count, Layer
 from tinct_core.planner.adapters import adapter_weights, added_flops
@@ -193,10 +194,32 @@ def test_the_planner_splits_a_lokr_as_peft_does(factor):
         assert kronecker_groups(size, factor) == factorization(size, factor or -1)[0]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_self_tests_trial_passes_and_notices_a_wrong_gradient(device, monkeypatch):
-    assert try_fused_adapters().status == "passed"
-    right = loha._d_pairs
-    monkeypatch.setattr(loha, "_d_pairs", lambda *args: right(*args)[::-1])
-    result = try_fused_adapters()
-    assert (result.status, "LoHa" in result.detail) == ("failed", True)
+def test_the_self_tests_trial_passes_with_room_to_spare(device, precision, monkeypatch):
+    monkeypatch.setattr(trial, "choose_device", lambda _: ComputeDevice(torch.device(device), device, precision))
+    monkeypatch.setattr(trial, "ROUNDING", trial.ROUNDING / 3)
+    assert (result := trial.try_fused_adapters()).status == "passed", result
+
+
+@pytest.mark.parametrize(
+    ("title", "owner", "name", "spoil"),
+    [("LoHa", loha, "_d_pairs", lambda pair: pair[::-1]), ("DoRA", dora.DoraMixin, "_inverse_norms", torch.sqrt)],
+)
+def test_the_self_tests_trial_notices_a_fault(title, owner, name, spoil, monkeypatch):
+    right = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: spoil(right(*args)))
+    result = trial.try_fused_adapters()
+    assert (result.status, title in result.detail) == ("failed", True)
+
+
+@pytest.mark.parametrize("factor", [0.02, 0.25, 1.001, 10])
+def test_in_bf16_a_dora_is_as_exact_as_its_base_however_far_its_magnitudes_have_moved(factor):
+    """The error is measured against the larger of a row's output before and after it is scaled."""
+    _, fused, input = plain_and_fused("dora", "no bias")
+    layer = matrices(fused)
+    layer["lora_B"].data.zero_()
+    layer[MAGNITUDE].data = factor * fused.base_layer.weight.norm(dim=1)
+    unscaled = fused.base_layer(input)
+    error = results(fused, input.bfloat16())[0] - factor * unscaled
+    assert error.norm() < 0.01 * max(1, factor) * unscaled.norm()

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from tinct_core.config.job_file import parse_job
 from tinct_core.doctor.trials import TrialResult
-from tinct_core.engine.model.adapters.kinds import Shape, add_adapters, matrices
+from tinct_core.engine.model.adapters.dora import row_norms
+from tinct_core.engine.model.adapters.kinds import MAGNITUDE, Shape, add_adapters, matrices
 from tinct_core.engine.runtime.device import HOST, ComputeDevice, choose_device
 from tinct_core.engine.runtime.rng import generator, normal
 from tinct_core.engine.speed.adapters.fusing import fuse_adapters
@@ -40,6 +41,9 @@ def _error(kind: str, rank: int, kernel: tuple[int, ...]) -> Tensor:
     add_adapters(plain.requires_grad_(False), "layer", {"0": Shape(rank, rank)}, job)
     for weight in plain.eval().parameters():
         weight.data = normal(rng, tuple(weight.shape)) / 10
+    if (magnitude := matrices(plain[0]).get(MAGNITUDE)) is not None:
+        # As in training, a DoRA's magnitudes are near its base's norms. The fused layer's rounding is made for that.
+        magnitude.data = (1 + magnitude.data) * row_norms(plain[0].base_layer.weight).view_as(magnitude)
     fused = deepcopy(plain).to(device.torch_device)
     fuse_adapters(fused, device.torch_device)
     input = normal(rng, (2, WIDTH, 8, 8) if kernel else (2, 32, WIDTH))

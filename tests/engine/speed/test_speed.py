@@ -294,7 +294,7 @@ def test_on_a_gpu_each_fast_path_holds_and_learns_the_same(train, family, forced
 
     monkeypatch.setattr(Planner, "choose", forcing)
     fast = train(family, **SGD, hardware={"compile": False})
-    assert fast.read(Report).model_dump(include=set(forced)) == forced
+    assert fast.read(Report).model_dump(include=set(forced)) == forced, fast.log_file.read_text()
     assert relative_error(fast, plain) < 0.06
 
 

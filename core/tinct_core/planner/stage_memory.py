@@ -22,8 +22,8 @@ MemoryStage = Literal["encoding", "loading", "training", "previews", "export", "
 
 MIB = 2**20
 VAE_BYTES = 320 * MIB
-BYTES_TO_ENCODE_A_PIXEL, BYTES_TO_DECODE_A_PIXEL = 2600, 4100
-"""These are of Stable Diffusion's VAE in fp32. The other families' VAEs are of about its size."""
+BYTES_TO_ENCODE_A_PIXEL, BYTES_TO_DECODE_A_PIXEL = 3100, 5000
+"""What Stable Diffusion's VAE takes in fp32 on an H200, and a sixth less on a CPU. Other VAEs are about as large."""
 TILE_SIDES = (1024, 512, 256, 128, 64, 32)
 """The sizes of the VAE's tiles, in pixels, that are tried in turn if a picture cannot be decoded whole."""
 PREVIEWS_AT_ONCE = 8
@@ -152,7 +152,10 @@ class StageMemory:
             larger.pop(0)
 
     def _export(self) -> Iterator[Way]:
-        """Writing and verifying stream the base and a full fine-tune's weights from their files, a layer at a time."""
+        """Writing and verifying stream the base and a full fine-tune's weights from their files, a layer at a time.
+
+        The spare VRAM in which verification keeps an adapter's base is not counted.
+        """
         workload, job = self._workload, self._workload.job
         # A LoRA needs the stored weight and its fp32 copy. Merging another adapter, or quantizing, makes more copies.
         layer = self._largest_layer * (8 if job.method.kind in ("lora", "full") else 20)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tests.cards import gpu, workload
+from tinct_core.planner import stage_memory
 from tinct_core.planner.forecast import forecast
 from tinct_core.planner.search import Planner
 from tinct_core.planner.stage_memory import StageMemory
@@ -41,6 +42,17 @@ def test_the_forecast_gives_every_stage_and_names_its_way():
     assert list(outlook.memory_by_stage) == ["encoding", "loading", "training", "previews", "export", "sheet"]
     assert outlook.memory_by_stage["training"] == outlook.memory
     assert "(decoded in tiles of 512 px)" in " ".join(outlook.reasons)
+
+
+def test_the_vae_and_the_previews_get_what_they_took_on_a_gpu():
+    """An H200's peaks at 1024 px, in MiB: the VAE's on one picture, and FLUX.1's on four."""
+    job = workload("flux1", samples=PREVIEWS | {"guidance": 3.5})
+    for predicted, measured in (
+        (stage_memory.BYTES_TO_ENCODE_A_PIXEL, 3091),
+        (stage_memory.BYTES_TO_DECODE_A_PIXEL, 4882),
+        (stage_memory.denoising_bytes(job, "bf16", 4) / 2**20, 1859),
+    ):
+        assert measured <= predicted < 1.2 * measured
 
 
 def test_a_containers_limit_counts_without_its_cached_files(tmp_path, monkeypatch):

@@ -75,7 +75,7 @@ def decode(family: Family, latents: Tensor) -> Image.Image:
 
 
 def _decode_within_memory(family: Family, latents: Tensor) -> Tensor:
-    """Decodes the picture whole, which takes 3 GiB at 1024 px, or else in the largest tiles that fit."""
+    """Decodes the picture whole, which takes 5 GiB at 1024 px, or else in the largest tiles that fit."""
     longest = max(latents.shape[2:]) * family.pipeline.vae_scale_factor
     sides = [None, *(side for side in TILE_SIDES if side < longest)]
     if latents.device.type == "cpu":  # The host raises no OOM to fall back on.

@@ -34,6 +34,13 @@ def test_rounding_gives_a_neighbour_and_is_right_on_average(value):
     assert results.double().mean() == value
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_is_not_finite_stays_so(device):
+    """A GPU's NaN has all bits but the sign set, and a CPU's only the first of its fraction."""
+    patterns = torch.tensor([0x7FFFFFFF, -1, 0x7FC00000, -0x400000, 0x7F800000, -0x800000], dtype=torch.int32)
+    assert not rounded(patterns.view(torch.float32).repeat(100).to(device)).isfinite().any()
+
+
 def test_one_weight_meets_other_bits_for_each_seed_step_and_name():
     for keys in (
         [(seed, 1, "a") for seed in range(400)],

@@ -14,8 +14,10 @@ from tinct_core.engine.optim.piecewise import PiecewiseUpdates
 from tinct_core.engine.parallel.fused_backward import FusedBackward
 from tinct_core.engine.speed import compiling
 from tinct_core.engine.tasks import train as train_task
+from tinct_core.engine.training.step import Trainer
 from tinct_core.families.catalog import FAMILIES
 from tinct_core.runs.run import Report
+from tinct_core.system.errors import Failure
 
 pytestmark = pytest.mark.export(False)
 
@@ -139,6 +141,42 @@ def test_oom_in_the_middle_of_a_fused_update_goes_back_to_the_checkpoint(train, 
     assert steps.count(2) == steps.count(1) + 2
     assert "The GPU's memory ran out" in run.log_file.read_text()
     assert identical(saved(run), saved(expected))
+
+
+def test_oom_between_a_fused_steps_passes_and_its_update_counts_no_picture_twice(train, reference, monkeypatch):
+    expected, passes, calls = reference(FULL), Trainer._forward_backward, []
+
+    def run_out_once(*arguments):
+        calls.append(passes(*arguments))
+        if len(calls) == 2:
+            raise torch.OutOfMemoryError
+        return calls[-1]
+
+    monkeypatch.setattr(train_task, "current_device_spec", lambda devices: gpu(80))
+    monkeypatch.setattr(Trainer, "_forward_backward", run_out_once)
+    run = train(**merged(FULL, {"hardware": {"fused_backward": True, "gradient_checkpointing": "auto"}}))
+    assert identical(saved(run), saved(expected))
+
+
+def test_an_overflow_in_only_the_pass_that_updates_is_not_repeated_on_spoiled_weights(train, monkeypatch):
+    backward, updates = FusedBackward._backward_together, []
+
+    def overflow_once(strategy, losses, consume):
+        updates.append(consume != strategy._discard)
+        return backward(strategy, [loss * torch.inf for loss in losses] if sum(updates) == 1 else losses, consume)
+
+    monkeypatch.setattr(FusedBackward, "_backward_together", overflow_once)
+    changes = {"train": {"batch_size": 1}, "hardware": {"precision": "fp16", "fused_backward": True}}
+    with pytest.raises(Failure, match="overflowed in fp16 while step 1") as raised:
+        train("flux1", **merged(FULL, changes))
+    assert (raised.value.kind, sum(updates), train.run.checkpoint_folders()) == (None, 1, {})
+
+
+@pytest.mark.export(True)
+def test_the_rounding_of_the_base_to_bf16_does_not_count_as_learning(train):
+    changes = {"train": {"steps": 1, "batch_size": 1, "learning_rate": 1e-20}, "output": {"dtype": "fp32"}}
+    with pytest.raises(Failure, match="predicts just what the base does"):
+        train("flux1", **merged(FULL, changes))
 
 
 @pytest.mark.parametrize("hardware", usually([{"devices": 2}, {"precision": "fp32"}], {"precision": "fp32"}))

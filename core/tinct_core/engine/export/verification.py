@@ -19,10 +19,12 @@ from tinct_core.engine.export.formats import Format
 from tinct_core.engine.export.probe import Outputs, Probe
 from tinct_core.engine.export.streaming import SpareMemory, weight_setter
 from tinct_core.engine.model.adapters.kinds import adapters_disabled
+from tinct_core.engine.model.tensor_files import lazily_cast
+from tinct_core.engine.model.training_module import TrainingModule
 from tinct_core.engine.runtime.allocator import free_memory
 from tinct_core.engine.runtime.device import HOST, release_memory
 from tinct_core.engine.runtime.out_of_memory import is_out_of_memory
-from tinct_core.runs.run import Verification
+from tinct_core.runs.run import Run, Verification
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,7 @@ class _Reference:
         first, device = formats[0], formats[0].device.torch_device  # All the formats hold the same model.
         module = first.take_module()
         weights = first.weights_to_export(module, checkpoint)
+        start = list(first.rounded(module, _rounded_start(first.run, module)))
         self.required_keys = [format.required_keys(module) for format in formats]
         roundings = [format.rounding(module) for format in formats]
         self.probe = Probe(first, 1 + len({None, *roundings}) + len(formats), advance)
@@ -55,7 +58,7 @@ class _Reference:
             return self.probe(module.family)
 
         with adapters_disabled(module):
-            self.untrained = probe_with([])
+            self.untrained = probe_with(start)
         self.unrounded = probe_with(weights.items())
         outputs = {None: self.unrounded} | {
             rounding: probe_with(format.rounded(module, weights))
@@ -64,6 +67,12 @@ class _Reference:
         }
         self.expected = [outputs[rounding] for rounding in roundings]
         """The outputs with the weights rounded as each format rounds them."""
+
+
+def _rounded_start(run: Run, module: TrainingModule) -> dict[str, Tensor]:
+    """Returns the base's weights that were rounded to bf16 before the first step. That is not what was learned."""
+    names = module.trainable_matrices() if run.job.method.is_full and run.job.train.weights == "bf16" else ()
+    return {name: lazily_cast(module.get_parameter(name).data, torch.bfloat16) for name in names}
 
 
 def verify(

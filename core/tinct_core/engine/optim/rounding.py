@@ -5,6 +5,7 @@ therefore the same on every device and rank, and there is no generator whose sta
 """
 
 import hashlib
+import math
 from functools import cache
 
 import numpy as np
@@ -41,6 +42,10 @@ def repeated(window: Tensor, length: int) -> Tensor:
 
 
 def round_stochastically_(values: Tensor, bits: Tensor) -> Tensor:
-    """Moves each finite fp32 value to one of its two bf16 neighbours, the nearer the likelier. It works in place."""
+    """Moves each finite fp32 value to one of its two bf16 neighbours, the nearer the likelier. It works in place.
+
+    NaN becomes infinity. A GPU's NaN is the largest int32, which the sum would wrap around to a harmless-looking zero.
+    """
+    values.nan_to_num_(nan=math.inf, posinf=math.inf, neginf=-math.inf)
     values.view(torch.int32).add_(bits.view_as(values)).bitwise_and_(-DROPPED)
     return values

@@ -19,8 +19,10 @@ from tinct_core.engine.model.batch import Batch
 from tinct_core.engine.model.training_module import TrainingModule
 from tinct_core.engine.optim.optimizers import set_learning_rates
 from tinct_core.engine.parallel.single import SingleDevice, unused_error
+from tinct_core.system.errors import Failure
 
 ORDER_STEPS = 2**32
+"""Each graph's nodes are numbered evenly over this range, which is longer than any graph."""
 
 
 class FusedBackward(SingleDevice):
@@ -36,9 +38,13 @@ class FusedBackward(SingleDevice):
         self._losses: list[Tensor] = []
         """The scaled losses of the step's micro-batches, whose graphs await their backward pass."""
         self._measured_norm: Tensor | None = None
+        self._has_last = False
 
     def backward(self, batch: Batch, scale: float, *, last: bool) -> Tensor:
-        # After an error, the step starts again with nothing left over.
+        # After an error, here or before `step`, the step starts again with nothing left over.
+        if self._has_last:
+            self._batches, self._losses = [], []
+        self._has_last = last
         batches, scaled, self._batches, self._losses = [*self._batches, batch], self._losses, [], []
         losses: Tensor = self._module(batch)
         scaled.append(losses.sum() * scale)
@@ -62,7 +68,14 @@ class FusedBackward(SingleDevice):
         set_learning_rates(self.optimizer, learning_rates)
         self._step += 1
         with self.updates.updating(self._step, factor) as update:
-            return self._backward_together(scaled, update) / scale
+            norm = self._backward_together(scaled, update) / scale
+        # A GPU's two passes differ in their last digits. The caller would repeat the step, on spoiled weights.
+        if self._has_overflowed(norm):
+            raise Failure(
+                f"The gradient overflowed in fp16 while step {self._step} was updating the weights. "
+                "Nothing from that step was saved. Resume the run, which goes on from its last checkpoint."
+            )
+        return norm
 
     def _discard(self, name: str) -> None:
         self._parameters[name].grad = None

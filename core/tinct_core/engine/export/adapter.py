@@ -16,7 +16,7 @@ from tinct_core.engine.checkpoint.state import Checkpoint
 from tinct_core.engine.export.comfy_merge import merge_into_model
 from tinct_core.engine.export.formats import Format
 from tinct_core.engine.export.metadata import adapter_metadata
-from tinct_core.engine.model.adapters.dora import adapted_norms, for_unquantized_base, row_norms
+from tinct_core.engine.model.adapters.dora import adapted_norms, for_unquantized_base, row_norms, without_rows_of_zeros
 from tinct_core.engine.model.adapters.kinds import MAGNITUDE, adapter_layers, matrices
 from tinct_core.engine.model.family import Family
 from tinct_core.engine.model.packed import materialize
@@ -157,7 +157,7 @@ class Dora(AdapterFile):
     verified_quantized = False
 
     def weights_to_export(self, module: TrainingModule, checkpoint: Checkpoint) -> dict[str, Tensor]:
-        weights = super().weights_to_export(module, checkpoint)
+        weights = without_rows_of_zeros(super().weights_to_export(module, checkpoint))
         if self.run.job.model.quantize == "none":
             return weights
         return for_unquantized_base(module, self.run, self.device.torch_device, weights)

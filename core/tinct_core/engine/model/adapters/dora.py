@@ -1,4 +1,4 @@
-"""Keeps a DoRA's magnitudes right when the base model is quantized.
+"""Keeps a DoRA's magnitudes right when the base model is quantized, or has rows of zeros.
 
 A DoRA scales each row of the adapted weight to a learned magnitude. So magnitudes start at the norms of the base that
 training computes with, and must be converted for the unquantized base that users load.
@@ -47,6 +47,18 @@ def start_magnitudes(model: nn.Module, run: Run, device: torch.device) -> None:
     for _, layer, base, codec in _dora_layers(model, run, device):
         magnitude = matrices(layer)[MAGNITUDE]
         magnitude.data = row_norms(codec.round_trip(base)).view_as(magnitude).cpu()
+
+
+def without_rows_of_zeros(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns `weights` with an update for each row whose magnitude is zero, which changes no output.
+
+    Such a row is all zeros in the base and never trains. Other programs would divide its magnitude by a norm of zero.
+    """
+    changed = dict(weights)
+    for key in (key for key in weights if MAGNITUDE in key):
+        up = weights[up_key := key.replace(MAGNITUDE, "lora_B")]
+        changed[up_key] = up.masked_fill(weights[key].view(-1, *[1] * (up.ndim - 1)) == 0, 1)
+    return changed
 
 
 def for_unquantized_base(

@@ -13,6 +13,9 @@ import sys
 from itertools import groupby
 from pathlib import Path
 
+import tinct_core.engine  # noqa: F401 (without it first, diffusers has bitsandbytes ask the Hub for a kernel)
+
+# isort: split
 import numpy as np
 import tomli_w
 import torch

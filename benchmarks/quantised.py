@@ -10,6 +10,9 @@ import shutil
 import sys
 from pathlib import Path
 
+import tinct_core.engine  # noqa: F401 (without it first, diffusers has bitsandbytes ask the Hub for a kernel)
+
+# isort: split
 import tomli_w
 import torch
 from diffusers import FluxTransformer2DModel

@@ -11,6 +11,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import tinct_core.engine  # noqa: F401 (without it first, diffusers has bitsandbytes ask the Hub for a kernel)
+
+# isort: split
 import diffusers
 import torch
 import transformers

@@ -2,6 +2,9 @@
 
 from importlib import import_module
 
+import tinct_core.engine  # noqa: F401 (without it first, diffusers has bitsandbytes ask the Hub for a kernel)
+
+# isort: split
 import torch
 from diffusers import DiffusionPipeline
 from safetensors.torch import load_file, save_file

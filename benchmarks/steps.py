@@ -29,7 +29,7 @@ from typing import Any
 import psutil
 import tomli_w
 
-from benchmarks.steps_rows import ROWS, Row
+from benchmarks.steps_rows import CPU_AIMS, ROWS, Row
 from tests.support import merged, write_photos
 from tinct_core.planner.known_gpus import described_device
 from tinct_core.planner.memory import CUDA_OVERHEAD
@@ -192,8 +192,10 @@ class Bench:
                 yield f"| {row.name} | no result: see its console.log |"
                 continue
             seconds = result["seconds"]
+            ratio = seconds / firsts.setdefault(row.name.partition("/")[0], seconds)
+            aim = CPU_AIMS.get(row.name) if "eager/lora" in results and not self.gpu else None
             cells = [
-                f"{seconds:.3f} | {seconds / firsts.setdefault(row.name.partition('/')[0], seconds):.2f}",
+                f"{seconds:.3f} | {ratio:.2f}" + f" (aim {aim})" * bool(aim),
                 f"{result['predicted_seconds']:.3f} | {result['kernel_seconds']:.3f}",
                 f"{result['flops'] / seconds / 1e12:.3g}",
                 f"{result['memory'] / GIB:.1f} | {result['predicted_memory'] / GIB:.1f}",

@@ -34,6 +34,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     **{kind: {"method": {"kind": kind}} for kind in ("dora", "lokr", "loha", "full")},
     **{quantize: {"model": {"quantize": quantize}} for quantize in ("w8a8", "int8", "fp8", "nf4")},
 }
+CPU_AIMS = {"eager/dora": 1.3, "eager/lokr": 1.2, "eager/w8a8": 0.8, "eager/int8": 1.2, "eager/fp8": 1.3}
+"""The most that a step should take on a CPU, as a multiple of `eager/lora`'s."""
 GIB = {"sd2": 9, "sdxl": 16, "z-image": 10, "krea2": 10, "qwen-image": 8}
 
 ROWS = [

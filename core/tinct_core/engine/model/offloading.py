@@ -84,7 +84,7 @@ class Copier:
 
 
 def _chunks(tensor: Tensor) -> Sequence[Tensor]:
-    return tensor.contiguous().view(-1).view(torch.uint8).split(PINNED_BYTES)
+    return torch.split(tensor.contiguous().view(-1).view(torch.uint8), PINNED_BYTES)
 
 
 _copier_for = cache(Copier)

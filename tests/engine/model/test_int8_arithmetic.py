@@ -107,6 +107,16 @@ def test_every_device_gives_the_same_int8_product_and_lets_an_overflow_through(m
         assert torch.equal(result[3:], expected[3:])
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("tokens", "shape"), [(1, (64, 48)), (5, (64, 48)), (3, (48, 1)), (3, (1, 48))])
+def test_an_int8_product_takes_one_token_or_channel_and_transposed_rows(tokens, shape, backward):
+    torch.manual_seed(0)
+    values, scales = CODECS["w8a8"].pack(torch.randn(shape))
+    weight = values * scales if backward else (values * scales).T
+    rows = torch.randn(len(weight), tokens).T
+    assert error(int8_product(rows, values, scales, None, backward), rows @ weight) < 0.03
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("quantize", ["w8a8", "fp8"])
 def test_like_blocks_compile_into_one_graph_that_saves_no_weight(quantize, device):

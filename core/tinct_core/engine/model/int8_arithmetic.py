@@ -59,8 +59,9 @@ def _int8_product(rows: Tensor, values: Tensor, scales: Tensor, bias: Tensor | N
 
 def _sums(left: Tensor, right: Tensor) -> Tensor:
     """Returns the product of two int8 matrices in fp32. Where `_int_mm` is slow or refuses, fp32 gives the same."""
-    count, left = len(left), left.contiguous()
-    if left.device.type == "cpu" and "avx512_vnni" in cpu_flags():
+    # On a CPU, `_int_mm` misreads a single row or column unless it has the usual strides. `contiguous` would keep any.
+    count, left = len(left), left.flatten().view(left.shape)
+    if left.device.type == "cpu" and "avx512_vnni" in cpu_flags() and 1 not in right.shape:
         return torch._int_mm(left, right).float()
     if left.device.type == "cuda" and not any(size % 8 for size in right.shape):
         # cuBLASLt needs enough rows, and has int8 kernels only for operands whose summed axis is contiguous.

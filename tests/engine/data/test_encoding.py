@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -36,6 +37,19 @@ def test_a_latent_does_not_depend_on_its_batch_which_is_halved_if_it_does_not_fi
     before(Family, "encode_images", fit, monkeypatch.setattr)
     torch.testing.assert_close(latents(3 * 64 * 64), alone, rtol=rounding, atol=rounding)
     assert (len(alone), sorted(sizes)) == (5, [1, 1, 1, 2, 3])  # The three squares fail together.
+
+
+@torch.no_grad()
+def test_a_large_picture_with_a_plain_background_is_encoded_in_full_precision():
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Conv2d(3, 32, 1), torch.nn.GroupNorm(16, 32))
+    rows = torch.full((512, 512, 3), 255, dtype=torch.uint8)
+    rows[200:232, 200:232].random_(256)
+    pixels = rows.permute(2, 0, 1)[None]  # As Pillow lays them out.
+    family = SimpleNamespace(encode_images=lambda batch: [layers(batch)] * 2)
+    [(_, encoded)] = cache._encode_pictures(family, [cache._Decoded(None, pixels, None)], torch.device("cpu"))
+    exact = layers.double()(pixels.double() / 127.5 - 1)[0]
+    assert (encoded.mean - exact).norm() / exact.norm() < 1e-5
 
 
 def test_the_base_is_hashed_once_in_the_background_while_pictures_are_encoded(train, bases, monkeypatch):

@@ -44,8 +44,6 @@ CAPTIONS_AT_ONCE = {"cuda": 8, "cpu": 1}
 """A batch changes an embedding's last digits, so the CPU, whose runs are bit-exact, takes one at a time."""
 PIXELS_AT_ONCE = {"cuda": 4 * 1024**2, "cpu": 0}
 """The same for pictures. On an H100, four at once take a quarter to a third less time each."""
-LAYOUTS = {"cuda": torch.contiguous_format, "cpu": torch.channels_last}
-"""The layout of the pixels, which the VAE's layers keep. In fp32, the other takes a quarter to a third longer."""
 BYTES_TO_ENCODE_A_PIXEL = 4096
 """The VRAM that a batch is given for each pixel. Stable Diffusion's VAE takes about 3,200 bytes."""
 
@@ -125,7 +123,9 @@ def _encode_pictures(family: Family, views: Iterable[_Decoded], device: torch.de
     """Yields each view's entry and its value, in the order in which the batches fill."""
 
     def encode(batch: Sequence[_Decoded]) -> list[tuple[Path, Encoded]]:
-        stacked = torch.cat([view.pixels for view in batch]).to(device).contiguous(memory_format=LAYOUTS[device.type])
+        # The layers keep the pixels' layout. Channels-last is slower on a GPU. On a CPU, its GroupNorm is inexact for
+        # a large plain background, and depends on the number of threads.
+        stacked = torch.cat([view.pixels for view in batch]).to(device).contiguous()
         means, stds = family.encode_images(stacked / 127.5 - 1)
         size = means.shape[2], means.shape[3]
         masks = [

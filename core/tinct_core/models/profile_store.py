@@ -8,11 +8,13 @@ import hashlib
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from importlib import metadata, resources
@@ -33,6 +35,7 @@ TRACED_WITH = ("torch", "diffusers", "transformers", "peft")
 SHARED_CACHE = "TINCT_PROFILE_CACHE"
 """A variable that names another folder for traced profiles. The tests, which have a home each, share one."""
 SECONDS_TO_TRACE = 180
+TOO_SLOW = "tracing its model took over {} s"
 SECONDS_REMEMBERED = 600
 """How long, at most, a tracer's answer is used again, though it is not in the cache."""
 MOST_BLOCKS, LARGEST_SIZE, LONGEST_SETTINGS = 1000, 10**6, 20_000
@@ -176,12 +179,38 @@ def _traced(entry: FamilyEntry, settings: Mapping[str, Config]) -> dict[str, Pro
 
     Importing torch takes most of that process's time.
     """
-    if not settings or _traces_here.get() or "tinct_core.engine" in sys.modules:
-        return dict(resolve_name(f"{TRACER}:trace_components")(entry, settings)) if settings else {}
+    if not settings:
+        return {}
+    if _traces_here.get() or "tinct_core.engine" in sys.modules:
+        trace_components = resolve_name(f"{TRACER}:trace_components")
+        with _time_limit() if threading.current_thread() is threading.main_thread() else nullcontext():
+            return dict(trace_components(entry, settings))
     answer = _run_tracer(entry.name, json.dumps(settings), period=time.monotonic() // SECONDS_REMEMBERED)
     if isinstance(answer, str):
         raise TraceError(answer)
     return answer
+
+
+class _TimeIsUp(BaseException):
+    """It is no `Exception`, so that the libraries that are being traced do not catch it."""
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """Raises `TraceError` if the block takes longer than a trace may. Only the main thread can handle the alarm."""
+
+    def interrupt(*_: object) -> None:
+        raise _TimeIsUp
+
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    timer = signal.setitimer(signal.ITIMER_REAL, SECONDS_TO_TRACE)
+    try:
+        yield
+    except _TimeIsUp:
+        raise TraceError(TOO_SLOW.format(SECONDS_TO_TRACE)) from None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)
 
 
 @lru_cache
@@ -196,7 +225,7 @@ def _run_tracer(*arguments: str, period: float) -> dict[str, Profile] | str:
     try:
         last_line = tracer.communicate(timeout=SECONDS_TO_TRACE)[0].strip().rpartition(b"\n")[2]
     except subprocess.TimeoutExpired:
-        return f"tracing its model took over {SECONDS_TO_TRACE} s"
+        return TOO_SLOW.format(SECONDS_TO_TRACE)
     finally:
         stop(tracer, grace=0)
     if tracer.returncode:

@@ -2,8 +2,11 @@
 
 import json
 import resource
+import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import pytest
 
@@ -59,6 +62,16 @@ def test_a_process_that_goes_on_to_train_traces_by_itself_and_gets_its_memory_li
     with profile_store.tracing_in_this_process():
         assert (32, 16) in profile_of(SDXL, "text_encoder", SMALL_CLIP).layer_shapes().values()
     assert (tracers, resource.getrlimit(resource.RLIMIT_DATA)) == ([], limit)
+
+
+def test_a_trace_in_this_process_is_ended_too_if_it_takes_too_long(tracers, monkeypatch):
+    component = import_module(profile_store.TRACER)
+    handler = signal.getsignal(signal.SIGALRM)
+    monkeypatch.setattr(profile_store, "SECONDS_TO_TRACE", 0.1)
+    monkeypatch.setattr(component, "_profile", lambda *_: time.sleep(10))
+    with profile_store.tracing_in_this_process(), pytest.raises(TraceError, match="took over"):
+        profile_of(SDXL, "text_encoder", SMALL_CLIP)
+    assert (tracers, signal.getsignal(signal.SIGALRM)) == ([], handler)
 
 
 def test_a_trace_that_takes_too_long_is_ended_and_not_tried_again_at_once(tracers, monkeypatch):

@@ -4,7 +4,6 @@ uv run python -m benchmarks.pages
 """
 
 import io
-import shutil
 import threading
 import time
 
@@ -14,7 +13,7 @@ from benchmarks.interfaces_home import PROMPTS, lengthen, metrics_line
 from benchmarks.service import spread, tiny_service
 from tests.service import Server
 from tests.support import picture
-from tests.web.conftest import QUIET
+from tests.web.conftest import QUIET, find_chromium
 from tinct_core.queue.job_store import SubmittedRun
 
 STEPS, PREVIEWS, PICTURES = 100_000, 500, 5000
@@ -102,4 +101,4 @@ def measure(browser: Browser, server: Server, job: dict[str, object]) -> None:
 
 if __name__ == "__main__":
     with tiny_service() as service, sync_playwright() as playwright:
-        measure(playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET), *service)
+        measure(playwright.chromium.launch(executable_path=find_chromium(), args=QUIET), *service)

@@ -14,14 +14,17 @@ OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]  # Emulating one costs more than drawing without it.
 
 
+def find_chromium():
+    return next(filter(None, map(shutil.which, BROWSERS)), None)
+
+
 @contextmanager
 def browser_page(server):
     """Yields a Chromium page whose relative URLs lead to the server.
 
     A request to another host, a script error or an `alert` fails the test.
     """
-    chromium = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if chromium is None:
+    if (chromium := find_chromium()) is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH")
     faults = []
     with sync_playwright() as playwright:

@@ -9,7 +9,11 @@ imported = [name for name in ("diffusers", "bitsandbytes") if name in sys.module
 def compute():
     import torch
 
+    from tinct_core.system.gpus import read_gpu
+
     assert torch.ones(2**20, device="cuda" if torch.cuda.is_available() else "cpu").sum() == 2**20
+    if torch.cuda.is_available():  # The imports have used NVML before the fork, and the planner needs it after.
+        assert read_gpu(f"GPU-{torch.cuda.get_device_properties(0).uuid}").memory_used
 
 
 if __name__ == "__main__":

@@ -50,15 +50,17 @@ class ForkedProcess:
     def __init__(self, address: str) -> None:
         self._connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._status: int | None = None
+        self._connection.setblocking(False)  # Once a hung server's backlog is full, connecting would wait for ever.
         try:
             self._connection.connect(address)
         except OSError:
             self._connection.close()
             raise
+        self._connection.setblocking(True)
 
     def is_ready(self, timeout: float) -> bool:
         """Waits for the server, which may still be importing. Raises OSError if it has given up."""
-        if not self._is_readable(timeout):
+        if not _is_readable(self._connection, timeout):
             return False
         if not self._connection.recv(16):
             raise ConnectionResetError
@@ -77,7 +79,7 @@ class ForkedProcess:
     def wait(self, timeout: float | None = None) -> int:
         """Returns the exit status, which is negative if a signal ended the program."""
         if self._status is None:
-            if not self._is_readable(timeout):
+            if not _is_readable(self._connection, timeout):
                 raise subprocess.TimeoutExpired("the forked program", timeout or 0)
             # The program holds the connection too. So one that ends with no status shows that both have been killed.
             try:
@@ -96,21 +98,40 @@ class ForkedProcess:
             self._connection.shutdown(socket.SHUT_WR)
         self.wait()
 
-    def _is_readable(self, timeout: float | None) -> bool:
-        poll = select.poll()
-        poll.register(self._connection, select.POLLIN)
-        return bool(poll.poll(None if timeout is None else timeout * 1000))
-
 
 def serve(listener: socket.socket, after_fork: Callable[[], None]) -> NoReturn:
-    """Serves clients for ever. A program's process calls `after_fork` first, with the program's environment set."""
+    """Serves clients for ever. A program's process calls `after_fork` first, with the program's environment set.
+
+    If an imported file has changed, this process runs its command again, since a program would mix the old modules with
+    the new ones that it imports later. The listener and the waiting clients are kept.
+    """
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the keepers.
+    files = [file for module in list(sys.modules.values()) if (file := getattr(module, "__dict__", {}).get("__file__"))]
+    imported = list(map(_version_of, files))
     while True:
+        _is_readable(listener, None)
+        sys.stdout.flush()
+        if list(map(_version_of, files)) != imported:
+            listener.set_inheritable(True)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or an import could not learn its own child's exit status.
+            os.execv(sys.executable, sys.orig_argv)
         with listener.accept()[0] as connection:
-            sys.stdout.flush()
             if os.fork() == 0:
                 listener.close()
                 _exit_after(lambda: _keep(connection, after_fork))
+
+
+def _version_of(file: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.stat(file)  # noqa: PTH116 (pathlib takes longer than the call.)
+        return status.st_mtime_ns, status.st_size
+    return None
+
+
+def _is_readable(connection: socket.socket, timeout: float | None) -> bool:
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
+    return bool(poll.poll(None if timeout is None else timeout * 1000))
 
 
 def _keep(connection: socket.socket, after_fork: Callable[[], None]) -> None:
@@ -131,6 +152,8 @@ def _keep(connection: socket.socket, after_fork: Callable[[], None]) -> None:
         die_with(keeper)
         set_name("python")
         _exit_after(lambda: _run(Request(*fields), folder, descriptors, after_fork))
+    # A shutdown may send SIGTERM to every process. If that ended the keeper, the program would be killed unsaved.
+    signal.signal(signal.SIGTERM, lambda *_: _send(program, signal.SIGTERM))
     # The keeper's own copies of the descriptors stay open, so that a lock is held until all descendants are gone.
     threading.Thread(target=_pass_on_signals, args=(connection, program), daemon=True).start()
     status = os.waitstatus_to_exitcode(os.waitpid(program, 0)[1])
@@ -144,9 +167,13 @@ def _keep(connection: socket.socket, after_fork: Callable[[], None]) -> None:
 def _pass_on_signals(connection: socket.socket, program: int) -> None:
     with suppress(OSError):
         while connection.recv(16):
-            os.kill(program, signal.SIGTERM)
+            _send(program, signal.SIGTERM)
+    _send(program, signal.SIGKILL)
+
+
+def _send(program: int, signal_number: int) -> None:
     with suppress(ProcessLookupError):
-        os.kill(program, signal.SIGKILL)
+        os.kill(program, signal_number)
 
 
 def _run(request: Request, folder: str, descriptors: Sequence[int], after_fork: Callable[[], None]) -> None:
@@ -157,7 +184,8 @@ def _run(request: Request, folder: str, descriptors: Sequence[int], after_fork: 
         os.dup2(output, stream)
     os.close(output)
     inherited = {name: [next(received) for _ in numbers] for name, numbers in request.inherited.items()}
-    os.chdir(folder)
+    with suppress(OSError):  # After `sudo -u`, a process may be in a folder that it cannot enter. So is its server.
+        os.chdir(folder)
     os.environ.clear()
     os.environ.update({**request.environment, **inherited_variables(inherited)})
     after_fork()

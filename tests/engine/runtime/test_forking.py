@@ -12,11 +12,13 @@ from tests.support import warm_engine
 from tinct_core.system.fork_server import ForkedProcess, Request
 
 
-@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+# Marked `gpu`, False is an export's case: the warm engine has seen a GPU that its fork must not use.
+@pytest.mark.parametrize("gpu", [False, *(pytest.param(gpu, marks=pytest.mark.gpu) for gpu in (True, False))])
 def test_a_fork_gets_its_own_threads_and_devices_and_forks_its_ranks(tmp_path, gpu):
     # As in a worker, the warm engine sees every GPU, and the job's environment says which it may use.
     address, output = warm_engine().address, tmp_path / "output"
-    request = Request("tests.engine.fork_probe", [], os.environ | {"OMP_NUM_THREADS": "3"}, {})
+    environment = os.environ | {"OMP_NUM_THREADS": "3"} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    request = Request("tests.engine.fork_probe", [], environment, {})
     with closing(ForkedProcess(address)) as process, output.open("wb") as file:
         assert process.is_ready(120)
         process.start(request, file.fileno())

@@ -1,5 +1,6 @@
 """Tests what a process that is forked from the warm engine can do, on a CPU and on a GPU."""
 
+import ctypes.util
 import json
 import os
 import subprocess
@@ -23,8 +24,10 @@ def test_a_fork_gets_its_own_threads_and_devices_and_forks_its_ranks(tmp_path, g
         assert process.is_ready(120)
         process.start(request, file.fileno())
         assert process.wait(60) == 7, output.read_text()
-    after_computing = "spawn" if gpu else "fork"
-    assert json.loads(output.read_text().splitlines()[-1]) == [["diffusers"], 3, gpu, 0, "fork", after_computing]
+    *found, after_computing = json.loads(output.read_text().splitlines()[-1])
+    assert found == [["diffusers"], 3, gpu, 0, "fork"]
+    if gpu or not ctypes.util.find_library("cuda"):  # A driver that shows no GPU may count as initialised or not.
+        assert after_computing == ("spawn" if gpu else "fork")
 
 
 @pytest.mark.exhaustive  # Each imports the libraries anew.

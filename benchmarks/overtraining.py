@@ -1,6 +1,6 @@
 """Overtrains a LoRA on the small base, and checks the run's recommended checkpoint against a fuller evaluation.
 
-    uv run python benchmarks/overtraining.py FOLDER SUBJECT
+    uv run python benchmarks/overtraining.py FOLDER SUBJECT [--seeds NUMBER]
 
 FOLDER is the output of small_base.py. The fuller evaluation draws the run's prompts many times from each checkpoint's
 file, on other seeds. It scores and weighs them as the run does, but detects prompt following by arithmetic where the
@@ -28,18 +28,21 @@ STEPS, EVERY = 1800, 300
 LOOKS = [Look()] * 4 + ASKED
 """What the previews ask for."""
 CLASS_PROMPTS = 4
+SEEDS = 8
+"""The most seeds for a round of previews. All of them are under the fuller evaluation's."""
 ROUNDS = 12
 """How often the fuller evaluation draws all of the run's prompts."""
 RESAMPLES = 200
 
 
-def overtrained(base: Path, subject: str) -> Run:
+def overtrained(base: Path, subject: str, seeds: int) -> Run:
     if (run := Run(base / "overtraining" / subject)).output.exists():
         return run
     samples = {
         "prompts": [look.caption(f"{TRIGGER} {class_of(subject)}") for look in LOOKS],
         "class_prompts": [Look().caption(class_of(subject))] * CLASS_PROMPTS,
         "every": EVERY,
+        "seeds": seeds,
         "size": SIDE,
         "strengths": [],
         **SAMPLING,
@@ -99,18 +102,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("base", metavar="folder", type=lambda text: Path(text).resolve())
     parser.add_argument("subject")
+    parser.add_argument("--seeds", type=int, choices=range(1, SEEDS + 1), default=SEEDS, help="samples.seeds")
     arguments = parser.parse_args()
 
-    run = overtrained(arguments.base, arguments.subject)
+    run = overtrained(arguments.base, arguments.subject, arguments.seeds)
     report = run.read(Report)
     reported = Ranking(report.likeness, report.goal)
     evaluation = FullerEvaluation(arguments.base, arguments.subject, run)
     fuller = evaluation.ranking(np.arange(ROUNDS))
 
     titles = "Likeness | Copies | Following | Bleed | Overall"
-    print(f"| Step | The run: {titles} | Fuller: {titles} |\n{'|---' * 11}|")
+    print(f"| Step | Seeds | The run: {titles} | Fuller: {titles} |\n{'|---' * 12}|")
     for seen, measured in zip(reported.scores, fuller.scores, strict=True):
-        print(f"| {seen.step} | {cells(reported, seen)} | {cells(fuller, measured)} |")
+        print(f"| {seen.step} | {seen.seeds} | {cells(reported, seen)} | {cells(fuller, measured)} |")
     print(reported.reason())
     if step := report.recommended:
         best = max(scores := overall(fuller), key=scores.__getitem__)

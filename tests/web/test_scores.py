@@ -46,6 +46,19 @@ def job_text(queue, run):
     return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", markup)).split())
 
 
+def test_each_steps_seeds_are_shown_if_any_has_several(queue, scored, capsys):
+    run = scored()
+    assert "Seeds" not in job_text(queue, run)
+    report = run.read(Report)
+    for at, seeds in zip(report.likeness, (8, 8, 2), strict=True):
+        at.seeds = seeds
+    run.write(report)
+    scores(str(run.path))
+    printed, text = " ".join(capsys.readouterr().out.split()), job_text(queue, run)
+    assert ("OVERALL SEEDS" in printed, "gets no more 8 8 2" in text) == (True, True)
+    assert all("drawn on 8 seeds, and steps that fell clearly behind got fewer." in each for each in (printed, text))
+
+
 def test_the_page_rest_and_the_command_agree(api, queue, scored, capsys):
     run = scored(early_stop=EarlyStop(step=2, steps=3))
     card, text = api.get(f"/api/v1/jobs/{run.id}/scores").json(), job_text(queue, run)

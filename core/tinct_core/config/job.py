@@ -411,6 +411,10 @@ class Samples(Section):
     """What a checkpoint is recommended by. `subject` weighs likeness against copies, prompt following and bleed.
     `style` takes the latest that follows prompts and copies nothing. `likeness` goes by DINOv2 alone.
     """
+    seeds: int = Field(default=1, ge=1, le=32)
+    """The most seeds on which a round draws each prompt, for steadier scores. A step gets no more once it is clearly
+    worse than the recommended one. Only the first seed's pictures are kept.
+    """
     patience: int = Field(default=0, ge=0, le=1000)
     """Early stopping: end the run once this many rounds of previews in a row are worse than the recommended one, and
     deliver that. 0 is off.

@@ -77,10 +77,11 @@ class Timeline:
         return moved / DISK_BYTES_A_SECOND + self._step_time.compute_seconds(flops, "fp32")
 
     def seconds_of_a_round(self, size: tuple[int, int], sampling: Sampling) -> float:
-        """Predicts the time to draw and score one round of previews, with those of the class prompts."""
+        """Predicts the time to draw and score one round of previews, with the class prompts and on all of its seeds."""
         samples = self._workload.job.samples
         pictures = len(samples.prompts) + len(samples.class_prompts or ()) if samples.prompts else 0
-        return self.seconds_to_draw(pictures, size, sampling) + pictures * SECONDS_TO_SCORE * samples.has_scorer
+        drawing = self.seconds_to_draw(pictures, size, sampling)
+        return samples.seeds * (drawing + pictures * SECONDS_TO_SCORE) if samples.has_scorer else drawing
 
     def seconds_of_the_sheet(self, size: tuple[int, int], sampling: Sampling) -> float:
         """Predicts the time to load the recommended checkpoint and draw it at other strengths."""

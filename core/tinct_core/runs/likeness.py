@@ -1,5 +1,8 @@
 """The scores of one round of previews. A score is None if its scorer, or a prompt that it needs, is missing."""
 
+from collections.abc import Sequence
+from statistics import fmean
+
 from pydantic import BaseModel, JsonValue
 
 from tinct_core.config.job import Samples
@@ -41,6 +44,10 @@ class Likeness(BaseModel):
     """The likeness of the class prompts' previews, which lack the trigger."""
     bleed: float | None = None
     """How far `class_likeness` is above the base's."""
+    seeds: int = 1
+    """The number of seeds on which each prompt was drawn for these scores."""
+    spread: float = 0
+    """The standard deviation of the overall score from seed to seed, or 0 if that is not known."""
 
     @property
     def has_copies(self) -> bool:
@@ -52,6 +59,15 @@ class EarlierScores(BaseModel):
 
     likeness: list[Likeness]
     recommended: int | None
+
+
+def pooled(of_each_seed: Sequence[Likeness]) -> Likeness:
+    """Combines one step's scores on several seeds into those of all its pictures."""
+    scores = {}
+    for field in Likeness.model_fields.keys() - {"step", "seeds", "spread"}:
+        if values := [value for at in of_each_seed if (value := getattr(at, field)) is not None]:
+            scores[field] = round(max(values) if field in ("copying", "match") else fmean(values), 4)
+    return Likeness(step=of_each_seed[0].step, seeds=len(of_each_seed), **scores)
 
 
 def scoring_options(samples: Samples) -> dict[str, JsonValue]:

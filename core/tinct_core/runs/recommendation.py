@@ -1,15 +1,19 @@
 """Recommends a checkpoint by the scores of its previews, says why, and tells when a run keeps getting worse."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import stdev
 
 from tinct_core.config.job import Goal, Samples
-from tinct_core.runs.likeness import MARGIN, Likeness
+from tinct_core.runs.likeness import MARGIN, Likeness, pooled
 
 WEIGHT = 0.5
 """What a unit of bleed, of lost prompt following or of copies costs, in likeness."""
 TOLERANCE = 0.15
 """The loss of prompt following that a style may have, since a few previews cannot tell so little from noise."""
+STANDARD_ERRORS = 2
+"""A step that is behind the recommended one by so many standard errors is drawn on no further seeds."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,22 @@ class Ranking:
             rounds += 1
         return rounds
 
+    def combined(self, of_each_seed: Sequence[Likeness]) -> Likeness:
+        """Returns a step's scores over all the seeds that it was drawn on, with their spread."""
+        overall = [value for value in map(self.overall, of_each_seed) if value is not None]
+        return pooled(of_each_seed).model_copy(update={"spread": round(stdev(overall), 4) if overall[1:] else 0})
+
+    def is_beaten(self, at: Likeness) -> bool:
+        """Says whether a new step is too far behind the recommended one for an unlucky seed to explain it.
+
+        A few seeds tell little about their own spread, so the recommended step's stands in for both.
+        """
+        best = self.best
+        if not (at.step and best and best.spread) or self._replaces(at, best):
+            return False
+        error = best.spread * math.sqrt(1 / at.seeds + 1 / best.seeds)
+        return (self._gain(at, best) or 0) < -STANDARD_ERRORS * error
+
     def overall(self, at: Likeness) -> float | None:
         """Returns the one number that a step is ranked by, or None if it is not ranked by likeness."""
         if self.goal == "style" or at.score is None:
@@ -70,6 +90,9 @@ class Ranking:
         sentence = f"{verdict}: it {_listed(facts)}" if facts else verdict
         if (last := trained[-1]) is not best:
             sentence += f", while step {last.step:,} {self._drawback(last, best)}"
+        if best.seeds > 1:
+            fewer = ", and steps that fell clearly behind got fewer" * any(at.seeds < best.seeds for at in trained)
+            sentence += f". Its prompts were drawn on {best.seeds} seeds{fewer}"
         return sentence + "."
 
     def _counts(self, at: Likeness) -> bool:

@@ -30,6 +30,7 @@ SCORES = (
     Score("bleed", "Bleed", "How much the class, without the trigger, has become your subject"),
     Score("overall", "Overall", "The likeness, less half of the copies, the bleed and the prompt following lost"),
 )
+SEEDS = Score("seeds", "Seeds", "How often each prompt was drawn; a step that is clearly worse gets no more", "{}")
 
 
 class StepScores(Likeness):
@@ -60,12 +61,13 @@ def shown_scores(steps: Sequence[Likeness]) -> list[Score]:
 
 
 def columns(steps: Sequence[Likeness]) -> dict[str, list[str]]:
-    """Returns each step's value as text, by the score's title."""
+    """Returns each step's value as text, by the score's title, and its seeds if any step has several."""
+    seeds = [SEEDS] if any(at.seeds > 1 for at in steps) else []
     return {
         score.title: [
             "-" if (value := getattr(at, score.field)) is None else score.format.format(value) for at in steps
         ]
-        for score in shown_scores(steps)
+        for score in (*shown_scores(steps), *seeds)
     }
 
 

@@ -108,6 +108,7 @@ def test_class_prompts_and_the_sheet_are_priced_and_the_sheet_gives_way_to_round
 
     three_pictures = seconds()
     assert seconds(class_prompts=["b"]) == pytest.approx(2 * three_pictures, rel=0.15)
+    assert seconds(seeds=4) == pytest.approx(4 * three_pictures, rel=0.01)
     assert 1.9 * three_pictures < seconds(strengths=[0.5, 0.75, 1.25]) < 3 * three_pictures
     for steps, has_sheet in ((50, False), (2000, True)):
         assert bool(prepare(real_size("flux1", train={"steps": steps}), "RTX 4090").job.samples.strengths) == has_sheet

@@ -135,3 +135,27 @@ def test_only_what_changes_a_score_sets_the_earlier_ones_aside(change, is_change
     samples = {"prompts": ["a"], "prompt_scorer": "owner/clip"}
     before, after = (scoring_options(job_with("sks", **options).samples) for options in (samples, samples | change))
     assert (not after.items() <= before.items()) == is_changed
+
+
+def test_seeds_are_averaged_but_for_the_closest_pair_and_a_scorer_that_failed_meanwhile():
+    first = Likeness(step=1, score=0.5, copying=0.9, match=0.8, copies=0.2, following=0.7)
+    second = Likeness(step=1, score=0.6, copying=0.7, match=0.4, copies=0)
+    expected = Likeness(step=1, score=0.55, copying=0.9, match=0.8, copies=0.1, following=0.7, seeds=2, spread=0.1414)
+    assert Ranking([], "subject").combined([first, second]) == expected
+    assert Ranking([], "subject").combined([first]) == first
+
+
+@pytest.mark.parametrize(
+    ("score", "seeds", "spread", "goal", "is_beaten"),
+    [
+        (0.4, 1, 0.05, "subject", False),
+        (0.38, 1, 0.05, "subject", True),
+        (0.4, 2, 0.05, "subject", True),
+        (0.9, 2, 0.05, "subject", False),
+        (0.1, 1, 0, "subject", False),
+        (0.1, 1, 0.05, "style", False),
+    ],
+)
+def test_a_step_is_beaten_once_it_is_two_standard_errors_behind(score, seeds, spread, goal, is_beaten):
+    ranking = Ranking([Likeness(step=1, score=0.5, seeds=4, spread=spread)], goal)
+    assert ranking.is_beaten(Likeness(step=2, score=score, seeds=seeds)) == is_beaten

@@ -105,6 +105,7 @@ def test_a_round_has_every_score(train, scorer, photos, tmp_path, settings, hard
     context = SimpleNamespace(run=run, cache=settings.folder("cache"), reporter=Reporter(run))
     (scoring := Scorer(context)).load()
     scoring.score(2, [pictures[0], trained[1], *pictures[:2]])
+    scoring.finish_round()
     overfitted, bleed = run.read(Report).likeness[-1], likeness(pictures[:2]) - likeness(base[2:])
     assert (overfitted.copies, overfitted.bleed) == pytest.approx((0.5, bleed), abs=1e-4)
     assert abs(bleed) > 1e-3

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 HEADROOM = 2**30
 """The bytes of VRAM that resident layers leave for activations: once, and again for each megapixel of a batch."""
+SEED_STRIDE = 128
+"""How far apart a prompt's seeds are. It is the most prompts and class prompts, so no two pictures share a seed."""
 
 
 class PreviewPlan(NamedTuple):
@@ -94,25 +96,22 @@ class Previews:
             self._scorer.load(stop.take)
         stop.wait_for_first_rank()
         prompts = self._prompts()
-        try:
-            if not context.limits.previews:
-                context.reporter.preview_failed(step)
-            elif context.peers.is_first or self.sharded:
-                self._save_and_score(step, prompts, stop)
-        except RestartRequired:
-            raise
-        except Exception:
-            log.exception("The preview at step %d failed; training goes on.", step)
-            context.reporter.preview_failed(step)
-        release_memory()
-        stop.wait_for_first_rank()
+        for repeat in range(context.run.job.samples.seeds):
+            wants_more = self._draw_once(step, prompts, repeat, stop)
+            release_memory()
+            stop.wait_for_first_rank()
+            if not context.peers.broadcast(wants_more):
+                break
+        if not stop.has_passed:  # Otherwise the resumed run draws the whole round again.
+            self._scorer.finish_round()
         return context.peers.broadcast(context.peers.is_first and context.run.read(Report).recommended == step)
 
     def generate(
-        self, step: int, prompts: list[str], should_stop: Callable[[], bool] = lambda: False
+        self, step: int, prompts: list[str], should_stop: Callable[[], bool] = lambda: False, repeat: int = 0
     ) -> Iterator[Image.Image]:
-        """Yields the pictures, which only rank 0 gets. An interrupted round gives none."""
-        drawn = self._denoise_within_memory(step, prompts, should_stop)
+        """Yields the pictures, which only rank 0 gets, or none if interrupted. Each `repeat` has its own seeds."""
+        seed = self.context.run.job.seed + repeat * SEED_STRIDE
+        drawn = self._denoise_within_memory(step, prompts, seed, should_stop)
         for latents in drawn if self.context.peers.is_first else ():
             yield decode(self.training_module.family, latents[None])
 
@@ -124,20 +123,42 @@ class Previews:
         can_score = peers.broadcast(self._scorer.can_score_bleed)
         return [*samples.prompts, *(samples.class_prompts if can_score else ())]
 
-    def _save_and_score(self, step: int, prompts: list[str], stop: StopVote) -> None:
+    def _draw_once(self, step: int, prompts: list[str], repeat: int, stop: StopVote) -> bool:
+        """Draws and scores each prompt on one seed. On the first rank, returns whether a further seed is wanted."""
+        context = self.context
+        try:
+            if not context.limits.previews:
+                context.reporter.preview_failed(step)
+            elif context.peers.is_first or self.sharded:
+                return self._save_and_score(step, prompts, repeat, stop)
+        except RestartRequired:
+            raise
+        except Exception:
+            if repeat:
+                log.exception("A further seed failed at step %d, which is scored by the earlier ones.", step)
+            else:
+                log.exception("The preview at step %d failed; training goes on.", step)
+                context.reporter.preview_failed(step)
+        return False
+
+    def _save_and_score(self, step: int, prompts: list[str], repeat: int, stop: StopVote) -> bool:
         pictures = []
-        for index, picture in enumerate(self.generate(step, prompts, stop.take)):
-            self.context.reporter.preview(step, index, picture)
+        for index, picture in enumerate(self.generate(step, prompts, stop.take, repeat)):
+            if not repeat:
+                self.context.reporter.preview(step, index, picture)
             pictures.append(picture)
         # A resumed run keeps the scores of its checkpoint. Others might recommend a step that was pruned since.
-        if pictures and not (step and any(at.step == step for at in self.context.run.read(Report).likeness)):
-            self._scorer.score(step, pictures)
+        if not pictures or (step and any(at.step == step for at in self.context.run.read(Report).likeness)):
+            return False
+        return self._scorer.score(step, pictures)
 
-    def _denoise_within_memory(self, step: int, prompts: list[str], should_stop: Callable[[], bool]) -> list[Tensor]:
+    def _denoise_within_memory(
+        self, step: int, prompts: list[str], seed: int, should_stop: Callable[[], bool]
+    ) -> list[Tensor]:
         """Denoises with the first plan that fits in VRAM, and keeps to that plan in later rounds."""
         while True:
             try:
-                return self._denoise_all(self._within_host(self._plans[self._fallbacks]), prompts, should_stop)
+                return self._denoise_all(self._within_host(self._plans[self._fallbacks]), prompts, seed, should_stop)
             except Exception as error:
                 can_fall_back = is_out_of_memory(error) and self._fallbacks + 1 < len(self._plans)
                 if self.sharded:  # The others are waiting for this rank's shards, in the middle of the model.
@@ -163,7 +184,9 @@ class Previews:
         return RestartRequired(f"The preview at step {step} {cause}.", self.context.limits.model_copy(update=changes))
 
     @torch.no_grad()
-    def _denoise_all(self, plan: PreviewPlan, prompts: list[str], should_stop: Callable[[], bool]) -> list[Tensor]:
+    def _denoise_all(
+        self, plan: PreviewPlan, prompts: list[str], seed: int, should_stop: Callable[[], bool]
+    ) -> list[Tensor]:
         """Returns each prompt's latents, `[C, ...]`, or none at all if it was stopped."""
         module, job, device = self.training_module, self.context.run.job, self.context.device
         negative = preview_captions(job.samples)[-1]
@@ -173,7 +196,7 @@ class Previews:
             captions = [*prompts[first : first + plan.batch_size], negative]
             with device.autocast():
                 text = module.conditioning(captions, self.text.get(captions))
-            return denoise(module.family, text, device, job.preview_size, sampling, job.seed + first, should_stop)
+            return denoise(module.family, text, device, job.preview_size, sampling, seed + first, should_stop)
 
         if should_stop():
             return []

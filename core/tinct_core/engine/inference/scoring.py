@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 
 from tinct_core.engine.inference.metrics import METRICS, LikenessMetric, Metric, Pictures
 from tinct_core.engine.parallel.context import RankContext
-from tinct_core.runs.likeness import EarlierScores, Likeness, scoring_options
+from tinct_core.runs.likeness import EarlierScores, Likeness, pooled, scoring_options
+from tinct_core.runs.recommendation import Ranking
 from tinct_core.runs.run import Report
 from tinct_core.system.errors import Stopped
 
@@ -21,6 +22,8 @@ class Scorer:
         self._context = context
         self._to_load = [kind for kind in METRICS if kind.applies_to(context.run)]
         self._metrics: dict[type[Metric], Metric] = {}
+        self._round: list[Likeness] = []
+        """The scores of the current round, for each seed so far."""
 
     @property
     def can_score_bleed(self) -> bool:
@@ -49,8 +52,11 @@ class Scorer:
         if is_downloading:
             reporter.stage("training")
 
-    def score(self, step: int, pictures: Pictures) -> None:
-        """Reports the scores of a round's pictures: those of the prompts, and then any of the class prompts."""
+    def score(self, step: int, pictures: Pictures) -> bool:
+        """Scores one seed's pictures: those of the prompts, and then any of the class prompts.
+
+        Returns whether a further seed could change the recommendation.
+        """
         count, scores = len(self._context.run.job.samples.prompts), dict[str, float]()
         for kind, metric in list(self._metrics.items()):
             with self._turning_off_on_error(kind):
@@ -58,8 +64,21 @@ class Scorer:
                 if not all(map(math.isfinite, values.values())):
                     raise FloatingPointError("the scorer gave NaN")
                 scores |= {field: round(value, 4) for field, value in values.items()}
-        if scores:
-            self._context.reporter.scored(Likeness(step=step, **scores))
+        if not scores:
+            return False
+        self._round.append(Likeness.model_validate({"step": step, **scores}))
+        return not self._ranking().is_beaten(pooled(self._round))
+
+    def finish_round(self) -> None:
+        """Reports the scores of the round's seeds together. Until then, nothing of the round is stored."""
+        if self._round:
+            self._context.reporter.scored(self._ranking().combined(self._round))
+        self._round = []
+
+    def _ranking(self) -> Ranking:
+        """Ranks the steps before this round's. A resumed run may have old scores of step 0, which it draws again."""
+        run, step = self._context.run, self._round[0].step
+        return Ranking([at for at in run.read(Report).likeness if at.step < step], run.job.samples.goal)
 
     @contextmanager
     def _turning_off_on_error(self, kind: type[Metric]) -> Iterator[None]:

@@ -8,7 +8,7 @@ from tinct_core.queue.job_store import SubmittedRun
 from tinct_core.runs.curves import curves
 from tinct_core.runs.previews import previews_by_step
 from tinct_core.runs.run import Report
-from tinct_core.runs.scorecard import SCORES, Scorecard, columns, curve, scorecard, shown_scores
+from tinct_core.runs.scorecard import SCORES, SEEDS, Scorecard, columns, curve, scorecard, shown_scores
 from tinct_core.system.files import size_in_words
 from tinct_core.system.tail import last_lines
 from tinct_core.system.wording import ADAPTER_TITLES
@@ -91,7 +91,7 @@ def _score_values(card: Scorecard, steps: int, *, shows_all: bool) -> dict[str, 
         "scores": scores,
         "scored_steps": scored_steps,
         "score_table": columns([scores[step] for step in scored_steps]),
-        "meanings": {score.title: score.meaning for score in SCORES},
+        "meanings": {score.title: score.meaning for score in (*SCORES, SEEDS)},
         "likeness": Chart("Scores", series, steps, "{:z.2f}".format, from_zero=True, mark=card.recommended),
     }
 

@@ -29,7 +29,7 @@ LOOKS = [Look()] * 4 + ASKED
 """What the previews ask for."""
 CLASS_PROMPTS = 4
 SEEDS = 8
-"""The most seeds for a round of previews. All of them are under the fuller evaluation's."""
+"""The run's `samples.seeds`. With no more than this, its seeds stay under 1000, where the fuller evaluation's begin."""
 ROUNDS = 12
 """How often the fuller evaluation draws all of the run's prompts."""
 RESAMPLES = 200

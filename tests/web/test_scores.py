@@ -56,7 +56,7 @@ def test_each_steps_seeds_are_shown_if_any_has_several(queue, scored, capsys):
     scores(str(run.path))
     printed, text = " ".join(capsys.readouterr().out.split()), job_text(queue, run)
     assert ("OVERALL SEEDS" in printed, "gets no more 8 8 2" in text) == (True, True)
-    assert all("drawn on 8 seeds, and steps that fell clearly behind got fewer." in each for each in (printed, text))
+    assert all("drawn on 8 seeds; a step that falls clearly behind gets fewer." in each for each in (printed, text))
 
 
 def test_the_page_rest_and_the_command_agree(api, queue, scored, capsys):

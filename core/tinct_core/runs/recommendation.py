@@ -91,7 +91,7 @@ class Ranking:
         if (last := trained[-1]) is not best:
             sentence += f", while step {last.step:,} {self._drawback(last, best)}"
         if best.seeds > 1:
-            fewer = ", and steps that fell clearly behind got fewer" * any(at.seeds < best.seeds for at in trained)
+            fewer = "; a step that falls clearly behind gets fewer" * any(at.seeds < best.seeds for at in trained)
             sentence += f". Its prompts were drawn on {best.seeds} seeds{fewer}"
         return sentence + "."
 

@@ -64,11 +64,12 @@ def test_after_oom_the_step_is_repeated_with_gradient_checkpointing(train, fake_
 
 
 def test_a_plan_that_needs_another_load_goes_on_from_the_same_step(train, fake_gpu):
-    roomy = train("flux1", **JOB)
+    """The tiny flow models have so few blocks that offloading would save nothing."""
+    roomy = train("sdxl", **JOB)
     begun = fake_gpu(
         lambda training_module, _, step: step == 3 and QuantizedLinear not in map(type, training_module.modules())
     )
-    tight = train("flux1", **JOB | {"hardware": JOB["hardware"] | {"offload": False}})
+    tight = train("sdxl", **JOB | {"hardware": JOB["hardware"] | {"offload": False}})
     assert (begun, column(tight, "step")) == ([1, 2, 3, 3], [1, 2, 3])
     assert tight.read(Report).base_on_host > 0
     assert relative_error(tight, roomy) < 1e-4

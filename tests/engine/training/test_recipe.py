@@ -112,6 +112,8 @@ def test_each_text_encoder_has_its_own_learning_rate_and_zero_leaves_one_untouch
             [load_file(root / part / "model.safetensors") for root in (run.output / "model", bases("sdxl"))]
             for part in parts
         ]
+        # The export has ComfyUI's prefix, which one of transformers' two CLIP classes leaves out.
+        pairs = [[{key.removeprefix("text_model."): file[key] for key in file} for file in pair] for pair in pairs]
         return [math.hypot(*((new[key] - old[key]).norm() for key in old)) for new, old in pairs]
 
     slow, fast = tuned([0.1, 0]), tuned([0.2, 0.1])

@@ -26,6 +26,17 @@ CUTS = {
     (300,): [0, 100, 290, 300],  # Its state is fp32.
 }
 RANKS = 3
+IN_BITSANDBYTES = threading.Lock()
+
+
+def one_at_a_time(update):
+    """Real ranks are processes, and never share the state of bitsandbytes' kernels as these threads would."""
+
+    def locked(*arguments):
+        with IN_BITSANDBYTES:
+            update(*arguments)
+
+    return locked
 
 
 @pytest.fixture
@@ -71,6 +82,7 @@ def test_any_cuts_give_the_weights_and_the_state_of_one_process_also_when_resume
             shards.append(Shard(name, weight.shape, span.start, span.stop - span.start, flat, offset))
             offset += shards[-1].length
         sharded = build_optimizer(options, {"unet.flat": flat})
+        sharded.update_step = one_at_a_time(sharded.update_step)
         moments = ShardedMoments(sharded, shards, device)
         moments.load((*key, value) for key, value in state().items())
         sharded.state[flat].update({"step": step} if step else {})
